@@ -1,0 +1,153 @@
+"""The compiled thread pools of ale-py and envpool. Neither package is imported here."""
+
+import warnings
+from typing import Any
+
+import numpy as np
+from gymnasium.vector import VectorEnv
+
+from sb3_a2c_variants.envs.vector_infos import Info
+from sb3_a2c_variants.envs.vector_source import Source
+
+# Random play loses a life well within this in the games that have several.
+LIFE_PROBE_STEPS = 1000
+
+
+def _comes_from(env: object, module: str) -> bool:
+    return any(cls.__module__ == module for cls in type(env).__mro__)
+
+
+def _int32_seed(seed: int, n_envs: int) -> int:
+    """Both pools seed environment i with seed + i in 32 signed bits; SB3's seeds are unsigned."""
+    return seed % (2**31 - n_envs)
+
+
+def _require_whole_batches(batch_size: int, n_envs: int) -> None:
+    if batch_size != n_envs:
+        raise ValueError(
+            f"batch_size={batch_size} steps only some of the {n_envs} environments at a time, but a rollout needs "
+            "a step from each. Leave batch_size out."
+        )
+
+
+class AleSource(Source):
+    """ale-py's ``AtariVectorEnv``."""
+
+    trusted = True
+
+    @staticmethod
+    def fits(env: object) -> bool:
+        return _comes_from(env, "ale_py.vector_env")
+
+    def __init__(self, env: VectorEnv) -> None:
+        super().__init__(env)
+        _require_whole_batches(self.env.batch_size, env.num_envs)
+        if not self.same_step and self._plays_on_after_done():
+            raise ValueError(
+                "With life_loss_info=True, ale-py ends an episode in mid-game, where a reset would begin a new "
+                'game. Add autoreset_mode="SameStep".'
+            )
+        if env.spec is not None and env.spec.kwargs.get("reward_clipping", True):
+            warnings.warn(
+                "ale-py clips rewards and keeps the real ones to itself, so episode returns will not be game scores. "
+                "Pass reward_clipping=False, and clip with gymnasium.wrappers.vector.ClipReward(env, -1, 1).",
+                stacklevel=4,
+            )
+
+    def _plays_on_after_done(self) -> bool:
+        """Whether ``life_loss_info`` is on. The pool does not tell its settings, so lose a life and look."""
+        _, infos = self.env.reset()
+        lives = infos["lives"]
+        if lives.max() <= 1:
+            return False
+        for _ in range(LIFE_PROBE_STEPS):
+            _, _, terminated, _, infos = self.env.step(self.action_space.sample())
+            if (lost := infos["lives"] < lives).any():
+                break
+        after = self.env.step(self.action_space.sample())[-1]
+        return bool((lost & terminated & (self._game_starts(after) == self._game_starts(infos))).any())
+
+    @staticmethod
+    def _game_starts(infos: Info) -> np.ndarray:
+        return infos["frame_number"] - infos["episode_frame_number"]
+
+    def reset_all(self, seed: int | None, options: Info | None) -> tuple[Any, Info]:
+        observations, infos = super().reset_all(seed and _int32_seed(seed, self.num_envs), options)
+        self._games = self._game_starts(infos)
+        return observations, infos
+
+    def end_episode(self, index: int, info: Info) -> Info | None:
+        if self.same_step:
+            game = self._game_starts(info)
+            if game == self._games[index]:
+                return None
+            self._games[index] = game
+        return super().end_episode(index, info)
+
+
+class EnvpoolSource(Source):
+    """A pool from ``envpool.make_gymnasium``."""
+
+    trusted = True
+
+    @staticmethod
+    def fits(env: object) -> bool:
+        return _comes_from(env, "envpool.python.envpool")
+
+    def __init__(self, env: Any) -> None:
+        if not isinstance(env, VectorEnv):
+            raise TypeError("This pool does not have Gymnasium's vector interface. Use envpool.make_gymnasium(...).")
+        super().__init__(env)
+        config = self.env.config
+        _require_whole_batches(config["batch_size"], env.num_envs)
+        if config["max_num_players"] != 1:
+            raise ValueError("A pool with several players for each environment is not supported: max_num_players=1.")
+        self._is_atari = "reward_clip" in config
+        self._episodic_life = config.get("episodic_life", False)
+
+    def reset_all(self, seed: int | None, options: Info | None) -> tuple[Any, Info]:
+        if seed is not None:
+            self.env = self._reseeded(_int32_seed(seed, self.num_envs))
+        return super().reset_all(None, options)
+
+    def _reseeded(self, seed: int) -> VectorEnv:
+        """A pool takes its seed only when it is made, so make another with the same settings."""
+        spec = self.env.spec
+        pool = type(self.env)(type(spec)(spec.config._replace(seed=seed, env_seed=[])))
+        vars(pool).update({name: value for name, value in vars(self.env).items() if name.startswith("_render")})
+        return pool
+
+    def step(self, actions: np.ndarray) -> tuple[Any, Any, Any, Any, Info]:
+        self._last_step = super().step(actions)
+        return self._last_step
+
+    def raw_rewards(self, rewards: np.ndarray, infos: Info) -> np.ndarray:
+        return infos["reward"] if self._is_atari else rewards
+
+    def end_episode(self, index: int, info: Info) -> Info | None:
+        truncated = self._last_step[3]
+        if self._episodic_life and not info["terminated"] and not truncated[index]:
+            return None
+        return super().end_episode(index, info)
+
+    def restart(self, mask: np.ndarray) -> tuple[Any, Info]:
+        (finished,) = mask.nonzero()
+        if self._episodic_life:
+            # `reset` would begin a new game. The pool's own reset, which ignores the action, goes to the next life.
+            observations, *_, infos = self.env.step(np.zeros_like(finished), finished)
+        else:
+            observations, infos = self.env.reset(finished.astype(np.int32))
+        # The pool answers only for the environments that it was asked about.
+        rows = infos["env_id"]
+        return _with_rows(self._last_step[0], rows, observations), _with_rows(self._last_step[4], rows, infos)
+
+    def render(self) -> Any:
+        return self.env.render(self.env.all_env_ids if self.render_mode == "rgb_array" else None)
+
+
+def _with_rows(batch: Any, rows: np.ndarray, values: Any) -> Any:
+    if isinstance(values, dict):
+        return {key: _with_rows(batch[key], rows, value) for key, value in values.items()}
+    batch = batch.copy()
+    batch[rows] = values
+    return batch
