@@ -3,18 +3,16 @@
 from collections.abc import Sequence
 from typing import Any
 
-import gymnasium
 import numpy as np
 from gymnasium.utils.env_checker import data_equivalence
-from gymnasium.vector import SyncVectorEnv, VectorEnv, VectorWrapper
-from stable_baselines3.common.env_util import is_wrapped
-from stable_baselines3.common.monitor import Monitor
-from stable_baselines3.common.vec_env.base_vec_env import VecEnv, VecEnvIndices, VecEnvObs, VecEnvStepReturn
+from gymnasium.vector import VectorEnv, VectorWrapper
+from stable_baselines3.common.vec_env.base_vec_env import VecEnvObs, VecEnvStepReturn
 
+from sb3_a2c_variants.envs.vector_attributes import AttributeAccess
 from sb3_a2c_variants.envs.vector_infos import Info, StepInfos, info_of
 from sb3_a2c_variants.envs.vector_layers import split_layers
 from sb3_a2c_variants.envs.vector_pools import EnvpoolSource
-from sb3_a2c_variants.envs.vector_source import SAME_STEP_FORM, SubEnvironments
+from sb3_a2c_variants.envs.vector_source import SAME_STEP_FORM
 
 _FINAL_KEYS = {"final_obs", "_final_obs", "final_info", "_final_info"}
 
@@ -42,7 +40,7 @@ def _equal(first: Any, second: Any) -> bool:
     return first.tobytes() == second.tobytes()
 
 
-class VectorEnvAdapter(VecEnv):
+class VectorEnvAdapter(AttributeAccess):
     """
     A Gymnasium ``VectorEnv``, in any autoreset mode, that behaves as SB3 expects.
 
@@ -145,8 +143,10 @@ class VectorEnvAdapter(VecEnv):
 
     def _try_restart(self) -> None:
         """Meet an environment that ignores ``reset_mask`` now, rather than at the first episode's end."""
-        self.reset()
-        observations, *_ = self.step(np.array([self.action_space.sample() for _ in range(self.num_envs)]))
+        observations = self.reset()
+        # A step shows it even if every episode starts alike, but a random action may be a forbidden one.
+        if not self.has_attr("action_masks"):
+            observations, *_ = self.step(np.array([self.action_space.sample() for _ in range(self.num_envs)]))
         self._restart(observations, np.arange(self.num_envs) == 0, [0])
 
     def close(self) -> None:
@@ -154,66 +154,3 @@ class VectorEnvAdapter(VecEnv):
 
     def get_images(self) -> Sequence[np.ndarray | None]:
         return list(self._top.render())  # type: ignore[arg-type]
-
-    def _sub_environments_with(self, name: str) -> SubEnvironments | None:
-        source = self._source
-        return source if isinstance(source, SubEnvironments) and source.has(name) else None
-
-    def _layer_with(self, name: str) -> VectorEnv:
-        for layer in (*self._wrappers, self._source.env):
-            if hasattr(layer, name):
-                return layer
-        raise AttributeError(f"{type(self._source.env).__name__} and its wrappers have no attribute {name!r}")
-
-    def _for_each(self, value: Any, indices: VecEnvIndices) -> list[Any]:
-        """A batch's value is split if it has a row for each environment, and is otherwise shared by all."""
-        has_rows = isinstance(value, list | tuple) or (isinstance(value, np.ndarray) and value.ndim > 0)
-        values = list(value) if has_rows and len(value) == self.num_envs else [value] * self.num_envs
-        return values if indices is None else [values[index] for index in self._get_indices(indices)]
-
-    def _require_all(self, indices: VecEnvIndices, what: str) -> None:
-        if indices is not None and list(self._get_indices(indices)) != list(range(self.num_envs)):
-            raise ValueError(
-                f"{type(self._source.env).__name__} can {what} only for all its environments at once. "
-                'Leave out indices, or use vectorization_mode="sync".'
-            )
-
-    def has_attr(self, attr_name: str) -> bool:
-        # Asked directly: fetching a method from another process would pickle its whole environment.
-        return self._sub_environments_with(attr_name) is not None or super().has_attr(attr_name)
-
-    def get_attr(self, attr_name: str, indices: VecEnvIndices = None) -> list[Any]:
-        if source := self._sub_environments_with(attr_name):
-            return self._for_each(source.get(attr_name), indices)
-        return self._for_each(getattr(self._layer_with(attr_name), attr_name), indices)
-
-    def set_attr(self, attr_name: str, value: Any, indices: VecEnvIndices = None) -> None:
-        env = self._source.env
-        if isinstance(env, SyncVectorEnv):
-            for index in self._get_indices(indices):
-                env.envs[index].set_wrapper_attr(attr_name, value)
-            return
-        self._require_all(indices, "set an attribute")
-        if isinstance(self._source, SubEnvironments):
-            env.set_attr(attr_name, [value] * self.num_envs)
-        else:
-            setattr(self._layer_with(attr_name), attr_name, value)
-
-    def env_method(self, method_name: str, *args: Any, indices: VecEnvIndices = None, **kwargs: Any) -> list[Any]:
-        source = self._sub_environments_with(method_name)
-        if source and isinstance(source.env, SyncVectorEnv):
-            envs = [source.env.envs[index] for index in self._get_indices(indices)]
-            return [env.get_wrapper_attr(method_name)(*args, **kwargs) for env in envs]
-        self._require_all(indices, "call a method")
-        if source:
-            return list(source.env.call(method_name, *args, **kwargs))
-        return self._for_each(getattr(self._layer_with(method_name), method_name)(*args, **kwargs), None)
-
-    def env_is_wrapped(self, wrapper_class: type[gymnasium.Wrapper], indices: VecEnvIndices = None) -> list[bool]:
-        # The adapter does Monitor's job, and `evaluate_policy` reads "episode" only from a monitored environment.
-        if wrapper_class is Monitor:
-            return self._for_each(True, indices)
-        env = self._source.env
-        if isinstance(env, SyncVectorEnv):
-            return [is_wrapped(env.envs[index], wrapper_class) for index in self._get_indices(indices)]
-        return self._for_each(any(isinstance(wrapper, wrapper_class) for wrapper in self._wrappers), indices)

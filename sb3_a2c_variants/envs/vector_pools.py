@@ -108,7 +108,8 @@ class EnvpoolSource(Source):
     def reset_all(self, seed: int | None, options: Info | None) -> tuple[Any, Info]:
         if seed is not None:
             self.env = self._reseeded(_int32_seed(seed, self.num_envs))
-        return super().reset_all(None, options)
+        self._observations, self._infos = super().reset_all(None, options)
+        return self._observations, self._infos
 
     def _reseeded(self, seed: int) -> VectorEnv:
         """A pool takes its seed only when it is made, so make another with the same settings."""
@@ -118,15 +119,15 @@ class EnvpoolSource(Source):
         return pool
 
     def step(self, actions: np.ndarray) -> tuple[Any, Any, Any, Any, Info]:
-        self._last_step = super().step(actions)
-        return self._last_step
+        step = super().step(actions)
+        self._observations, _, _, self._truncated, self._infos = step
+        return step
 
     def raw_rewards(self, rewards: np.ndarray, infos: Info) -> np.ndarray:
         return infos["reward"] if self._is_atari else rewards
 
     def end_episode(self, index: int, info: Info) -> Info | None:
-        truncated = self._last_step[3]
-        if self._episodic_life and not info["terminated"] and not truncated[index]:
+        if self._episodic_life and not info["terminated"] and not self._truncated[index]:
             return None
         return super().end_episode(index, info)
 
@@ -139,7 +140,7 @@ class EnvpoolSource(Source):
             observations, infos = self.env.reset(finished.astype(np.int32))
         # The pool answers only for the environments that it was asked about.
         rows = infos["env_id"]
-        return _with_rows(self._last_step[0], rows, observations), _with_rows(self._last_step[4], rows, infos)
+        return _with_rows(self._observations, rows, observations), _with_rows(self._infos, rows, infos)
 
     def render(self) -> Any:
         return self.env.render(self.env.all_env_ids if self.render_mode == "rgb_array" else None)

@@ -1,0 +1,149 @@
+import subprocess
+import sys
+
+import gymnasium as gym
+import numpy as np
+import pytest
+from gymnasium.spaces import flatdim, flatten
+from gymnasium.wrappers.vector import ClipReward, RecordEpisodeStatistics, TransformObservation
+
+from sb3_a2c_variants.envs import VectorEnvAdapter, is_vector_env
+from tests.envs.test_vector import trace
+
+envpool = pytest.importorskip("envpool")
+AtariVectorEnv = pytest.importorskip("ale_py.vector_env").AtariVectorEnv
+pytestmark = pytest.mark.filterwarnings("ignore:.*precision lowered")
+
+
+def episodes(steps, index=0):
+    return [infos[index]["episode"] for _, _, _, infos, _ in steps if "episode" in infos[index]]
+
+
+def test_pools_are_recognised_without_importing_their_packages():
+    assert is_vector_env(envpool.make_gymnasium("CartPole-v1"))
+    code = "import sys, sb3_a2c_variants.envs; assert 'envpool' not in sys.modules"
+    subprocess.run([sys.executable, "-c", code], check=True)
+
+
+@pytest.mark.parametrize("wrap", [lambda env: env, RecordEpisodeStatistics])
+def test_envpool_gives_what_each_environment_would_alone(wrap):
+    settings = {"task_id": "CartPole-v1", "max_episode_steps": 18}
+    start, steps = trace(VectorEnvAdapter(wrap(envpool.make_gymnasium(num_envs=4, **settings))), 120, seed=7)
+    actions, ends = np.random.default_rng(0).integers(2, size=(120, 4)), set()
+    for index in range(4):
+        alone = envpool.make_gymnasium(seed=7 + index, **settings)
+        np.testing.assert_equal(start[index], alone.reset()[0][0])
+        for action, (observations, rewards, dones, infos, _) in zip(actions[:, [index]], steps, strict=True):
+            [expected], [reward], [terminated], [truncated], info = alone.step(action)
+            assert (rewards[index], dones[index]) == (reward, terminated or truncated)
+            if dones[index]:
+                np.testing.assert_equal(infos[index]["terminal_observation"], expected)
+                assert infos[index]["TimeLimit.truncated"] == truncated
+                assert infos[index]["episode"] == (info["elapsed_step"][0],) * 2
+                ends.add(truncated)
+                [expected], *_ = alone.step(action)
+            np.testing.assert_equal(observations[index], expected)
+    assert ends == {True, False}
+
+
+def test_envpool_keeps_its_own_seed_until_given_another():
+    env = VectorEnvAdapter(envpool.make_gymnasium("CartPole-v1", num_envs=2, seed=5, render_mode="rgb_array"))
+    first = env.reset()
+    env.seed(2**32 - 2)
+    assert (env.reset() != first).all()
+    env.seed(5)
+    np.testing.assert_equal(env.reset(), first)
+    assert len(env.get_images()) == 2
+
+
+@pytest.mark.parametrize("task", ["Pendulum-v1", "HalfCheetah-v4", "FrozenLake-v1", "CartpoleBalance-v1"])
+def test_envpool_spaces_of_every_kind(task):
+    env = VectorEnvAdapter(envpool.make_gymnasium(task, num_envs=3, max_episode_steps=2))
+    env.reset()
+    actions = np.array([env.action_space.sample() for _ in range(3)], np.float32)
+    (_, first, _, _), (_, second, dones, infos) = env.step(actions), env.step(actions)
+    space = env.observation_space
+    assert dones.all() and flatten(space, infos[2]["terminal_observation"]).shape == (flatdim(space),)
+    assert infos[2]["episode"]["r"] == pytest.approx(first[2] + second[2])
+
+
+def test_envpool_lives_end_episodes_but_the_score_is_the_whole_unclipped_game():
+    settings = {"task_id": "Asterix-v5", "episodic_life": True, "reward_clip": True, "seed": 7}
+    _, steps = trace(VectorEnvAdapter(envpool.make_gymnasium(**settings)), 500, seed=None)
+    alone, score, length = envpool.make_gymnasium(**settings), 0, 0
+    alone.reset()
+    for action in np.random.default_rng(0).integers(9, size=(500, 1)):
+        _, _, [terminated], _, info = alone.step(action)
+        score, length = score + info["reward"][0], length + 1
+        if info["terminated"][0]:
+            break
+        if terminated:
+            alone.step(action)
+    assert episodes(steps)[0] == (score, length)
+    game = steps[:length]
+    assert [infos[0]["lives"] for _, _, dones, infos, _ in game if dones[0]] == [2, 1, 0]
+    assert score == 50 * sum(rewards[0] for _, rewards, *_ in game) > 0
+
+
+def test_ale_modes_agree_though_the_instances_share_metadata():
+    settings = {"game": "breakout", "num_envs": 2, "max_num_frames_per_episode": 150, "episodic_life": True}
+    next_step = AtariVectorEnv(**settings, autoreset_mode="NextStep")
+    same_step = AtariVectorEnv(**settings, autoreset_mode="SameStep")
+    assert next_step.metadata is same_step.metadata
+    first, second = (trace(VectorEnvAdapter(env), 200, seed=2**32 - 5)[1] for env in (next_step, same_step))
+    np.testing.assert_equal([step[:3] for step in first], [step[:3] for step in second])
+    for key in ("terminal_observation", "TimeLimit.truncated", "episode"):
+        np.testing.assert_equal(*([info.get(key) for step in run for info in step[3]] for run in (first, second)))
+    assert any(step[2].sum() == 1 for step in first), "no partial reset was tried"
+    assert {info["TimeLimit.truncated"] for step in first for info in step[3] if "episode" in info} == {True, False}
+
+
+def test_ale_life_loss_needs_same_step_and_then_counts_whole_games():
+    with pytest.raises(ValueError, match='Add autoreset_mode="SameStep"'):
+        VectorEnvAdapter(AtariVectorEnv("breakout", 1, life_loss_info=True))
+    env = AtariVectorEnv("breakout", 1, life_loss_info=True, autoreset_mode="SameStep")
+    _, steps = trace(VectorEnvAdapter(env), 400)
+    length = episodes(steps)[0][1]
+    assert sum(dones[0] for _, _, dones, *_ in steps[:length]) == 5
+
+
+def test_ale_episodic_life_is_accepted():
+    _, steps = trace(VectorEnvAdapter(AtariVectorEnv("breakout", 1, episodic_life=True)), 100)
+    assert len(episodes(steps)) == sum(dones[0] for _, _, dones, *_ in steps) > 0
+
+
+def test_ale_scores_are_real_when_the_clipping_is_outside():
+    with pytest.warns(UserWarning, match="reward_clipping=False"):
+        VectorEnvAdapter(gym.make_vec("ALE/Pong-v5"))
+    env = ClipReward(gym.make_vec("ALE/Asterix-v5", reward_clipping=False), -1, 1)
+    _, steps = trace(VectorEnvAdapter(env), 500)
+    score, length = episodes(steps)[0]
+    assert score == 50 * sum(rewards[0] for _, rewards, *_ in steps[:length]) > 0
+
+
+def test_ale_takes_actions_of_any_type():
+    env = VectorEnvAdapter(AtariVectorEnv("pong", 1, continuous=True, noop_max=0))
+    env.reset()
+    start = env.reset_infos[0]["frame_number"]
+    assert env.step(np.zeros((1, 3), np.float64))[3][0]["frame_number"] == start + 4
+
+
+def transformed_same_step():
+    env = AtariVectorEnv("pong", 1, autoreset_mode="SameStep")
+    AtariVectorEnv("pong", 1)  # Overwrites the mode that the wrapper checks.
+    return TransformObservation(env, np.flip)
+
+
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (lambda: envpool.make_gymnasium("CartPole-v1", num_envs=4, batch_size=2), "Leave batch_size out"),
+        (lambda: AtariVectorEnv("pong", 2, batch_size=1), "Leave batch_size out"),
+        (lambda: envpool.make_dm("CartPole-v1"), "make_gymnasium"),
+        (lambda: envpool.make_gymnasium("TicTacToe-v1"), "several players"),
+        (transformed_same_step, "last observation unchanged"),
+    ],
+)
+def test_refusals_name_the_form_that_works(make, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        VectorEnvAdapter(make())
