@@ -101,7 +101,7 @@ class EnvpoolSource(Source):
         config = self.env.config
         _require_whole_batches(config["batch_size"], env.num_envs)
         if config["max_num_players"] != 1:
-            raise ValueError("A pool with several players for each environment is not supported: max_num_players=1.")
+            raise ValueError("This pool has several players in each environment. Choose a task with one player.")
         self._is_atari = "reward_clip" in config
         self._episodic_life = config.get("episodic_life", False)
 
