@@ -54,12 +54,21 @@ class Schedule(ABC):
     def at(self, elapsed: float) -> float:
         """The value once the fraction ``elapsed``, from 0 to 1, of the schedule has passed."""
 
+    def extremes(self) -> Sequence[float]:
+        """Values among which are the schedule's lowest and highest."""
+        return self.at(0.0), self.at(1.0)
+
     def __call__(self, progress_remaining: float, num_timesteps: int | None = None) -> float:
         if self.steps is None or (num_timesteps is None and progress_remaining == 1):
             return self.at(min(max(1.0 - progress_remaining, 0.0), 1.0))
         if num_timesteps is None:
             raise ValueError(f'"{self}" follows num_timesteps, which only A2CVariant and A3C supply. Remove "steps=".')
         return self.at(min(num_timesteps / self.steps, 1.0))
+
+    @property
+    def has_text_form(self) -> bool:
+        """``False`` for a user's subclass, which :func:`parse` does not know."""
+        return type(self) in BY_NAME.values()
 
     def __str__(self) -> str:
         arguments = [*map(repr, self._arguments()), *([f"steps={self.steps}"] if self.steps else [])]
@@ -132,6 +141,9 @@ class Piecewise(Schedule):
 
     def at(self, elapsed: float) -> float:
         return float(np.interp(elapsed, *zip(*self.points, strict=True)))
+
+    def extremes(self) -> Sequence[float]:
+        return [value for _, value in self.points]
 
     def _arguments(self) -> Sequence[Any]:
         return self.points

@@ -1,0 +1,288 @@
+"""The rollout buffer: it holds the transitions and computes their targets."""
+
+from functools import cache, lru_cache
+from typing import Any, ClassVar, NamedTuple
+
+import numpy as np
+import torch as th
+from gymnasium import spaces
+from stable_baselines3.common.buffers import DictRolloutBuffer, RolloutBuffer
+from stable_baselines3.common.preprocessing import is_image_space
+
+from sb3_a2c_variants.advantages import Trace, fill_advantages
+from sb3_a2c_variants.engines.base import Batch, Memory, Tails
+from sb3_a2c_variants.spaces import Observations, concatenate, map_parts, parts
+
+# The arrays with one number for each step and environment, and those that SB3's get() lays out flat.
+TABLES = ("rewards", "episode_starts", "values", "log_probs", "advantages", "returns")
+FLATTENED = ("observations", "actions", "values", "log_probs", "advantages", "returns")
+
+
+class Bootstrap(NamedTuple):
+    """The episodes that a time limit cut at one step: ``gamma * values`` has been added to their rewards."""
+
+    step: int
+    envs: np.ndarray
+    observations: Observations
+    values: np.ndarray
+    gamma: float
+
+
+class VariantBuffer(RolloutBuffer):
+    """
+    SB3's ``RolloutBuffer`` with n-step horizons, whole episodes and action masks.
+
+    For an estimator of your own, override :meth:`compute_returns_and_advantage`.
+    """
+
+    honours: ClassVar[frozenset[str]] = frozenset()
+    """Which of ``"bootstrap_steps"``, ``"stop_gradient"`` and ``"vtrace"`` an overriding estimator is right under."""
+
+    bootstrap_steps: int | None = None
+    observations: Observations
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        self._clear_extras()
+        super().__init__(*args, **kwargs)
+
+    def reset(self) -> None:
+        # New arrays, as in stock: a callback may have kept the old ones.
+        shape = (self.buffer_size, self.n_envs)
+        if "_layout" not in vars(self):
+            self._layout = self._find_layout()
+        if isinstance(self.obs_shape, dict):
+            self.observations = {key: np.zeros(shape + row, dtype) for key, row, dtype in self._layout[:-1]}
+        else:
+            self.observations = np.zeros(shape + self.obs_shape, self._layout[0][2])
+        self.actions = np.zeros((*shape, self.action_dim), self._layout[-1][2])
+        tables = np.zeros((len(TABLES), *shape), np.float32)
+        self.rewards, self.episode_starts, self.values = tables[0], tables[1], tables[2]
+        self.log_probs, self.advantages, self.returns = tables[3], tables[4], tables[5]
+        self.pos, self.full, self.generator_ready = 0, False, False
+        self._clear_extras()
+
+    def compute_returns_and_advantage(self, last_values: th.Tensor, dones: np.ndarray) -> None:
+        """
+        Fill ``advantages`` and ``returns``, both ``(steps, envs)``. Time-limit bootstraps are already in ``rewards``.
+
+        :param last_values: The value of each environment's observation after the last step.
+        :param dones: Whether the last step ended each environment's episode.
+        """
+        self.last_values, self.last_dones = as_float32(last_values.numpy(force=True)).ravel(), np.array(dones, bool)
+        self._estimate()
+
+    # Filling
+
+    def begin_rollout(self, steps: int, memory: Memory) -> None:
+        self.buffer_size = steps
+        self.reset()
+        self._clear_extras()  # A subclass's reset() may not call ours.
+        self.first_memory = memory
+
+    def begin_step(self, observations: Observations, episode_starts: np.ndarray, masks: np.ndarray | None) -> None:
+        """Copy what the policy is about to see, before the environment can overwrite it."""
+        step = self.pos
+        if isinstance(observations, dict):
+            for key, rows in self.observations.items():
+                rows[step] = observations[key].reshape(rows.shape[1:])
+        else:
+            self.observations[step] = observations if observations.ndim > 1 else observations[:, None]
+        self.episode_starts[step] = episode_starts
+        if masks is not None:
+            self.masks.append(masks)
+
+    def end_step(self, actions: np.ndarray, rewards: np.ndarray, values: np.ndarray, log_probs: np.ndarray) -> None:
+        step = self.pos
+        if type(self).add not in STOCK_ADD:
+            observations = map_parts(lambda rows: rows[step].copy(), self.observations)
+            starts = self.episode_starts[step] != 0
+            self.add(observations, actions, rewards, starts, self.to_torch(values[:, None]), self.to_torch(log_probs))
+            return
+        self.actions[step] = actions.reshape(self.n_envs, self.action_dim)
+        self.rewards[step], self.values[step], self.log_probs[step] = rewards, values, log_probs
+        self.pos = step + 1
+
+    def bootstrap(self, rewards: np.ndarray, envs: np.ndarray, observations: Observations, values: np.ndarray) -> None:
+        """Add the value of the true last ``observations`` of ``envs`` to this step's ``rewards``, as stock does."""
+        rewards[envs] += self.gamma * values
+        self.bootstraps.append(Bootstrap(self.pos, envs, observations, values, self.gamma))
+
+    def resize(self, steps: int) -> None:
+        """Make room for more steps, or drop the unused ones."""
+
+        def resized(rows: np.ndarray) -> np.ndarray:
+            spare = np.zeros((max(steps - len(rows), 0), *rows.shape[1:]), rows.dtype)
+            return np.concatenate([rows, spare]) if len(spare) else rows[:steps]
+
+        for name in ("observations", "actions", *TABLES):
+            setattr(self, name, map_parts(resized, getattr(self, name)))
+        self.buffer_size = steps
+
+    def end_rollout(self, last_observations: Observations, last_values: np.ndarray, last_dones: np.ndarray) -> None:
+        self.full = True
+        self.last_observations, self.last_values, self.last_dones = last_observations, last_values, last_dones
+        self._compute_targets()
+
+    def open_state(self) -> dict[str, Any]:
+        """A rollout that is not yet complete, for a checkpoint."""
+        state = {name: value for name, value in vars(self).items() if name not in ("device", "_layout")}
+        return state | {"bootstraps": [tuple(each) for each in self.bootstraps]}
+
+    def reopen(self, state: dict[str, Any]) -> None:
+        settings = {name: getattr(self, name) for name in ("gamma", "gae_lambda", "bootstrap_steps")}
+        vars(self).update(state | settings, bootstraps=[Bootstrap(*each) for each in state["bootstraps"]])
+
+    # Training
+
+    def prepare(self) -> None:
+        """Undo a callback's ``get()``, and honour a discount or horizon that it has set since the targets."""
+        if self.generator_ready:
+            for name in FLATTENED:
+                setattr(self, name, map_parts(self._unflattened, getattr(self, name)))
+            for name in FLATTENED[2:]:
+                setattr(self, name, getattr(self, name)[:, :, 0])
+            self.generator_ready = False
+        if self._settings_used and self._settings_used != (self.gamma, self.gae_lambda, self.bootstrap_steps):
+            self._compute_targets()
+
+    def batch(self, with_tails: bool) -> Batch:
+        """The rollout for an engine, and if asked the observations after it and at its time limits."""
+        if overrides(type(self), "get", "_get_samples"):
+            self._take_own_samples()
+        rows = self.buffer_size * self.n_envs
+        return Batch(
+            map_parts(lambda array: array.reshape(rows, *array.shape[2:]), self.observations),
+            self.actions.reshape(rows, self.action_dim),
+            np.concatenate(self.masks) if self.masks else None,
+            self.episode_starts,
+            self.first_memory,
+            self._tails() if with_tails else None,
+        )
+
+    def trace(self) -> Trace:
+        shape = self.episode_starts.shape
+        return Trace(
+            as_float32(self.episode_starts),
+            self.last_dones,
+            constant_table(shape, np.float32) if self.ratios is None else self.ratios,
+            float(self.gamma),
+            float(self.gae_lambda),
+            int(self.bootstrap_steps or shape[0]),
+        )
+
+    def correct_for_lag(self, log_probs: np.ndarray, values: np.ndarray) -> None:
+        """V-trace: new targets from a newer policy's ``log_probs``, and its ``values`` of the samples and tails."""
+        shape, samples = self.rewards.shape, self.rewards.size
+        self.ratios = np.exp(np.minimum(log_probs.reshape(shape) - as_float32(self.log_probs), 0))
+        self.values, self.last_values = values[:samples].reshape(shape), values[samples : samples + self.n_envs]
+        self._compute_targets(values[samples + self.n_envs :])
+
+    def bootstrap_derivatives(self, d_rewards: np.ndarray) -> list[np.ndarray]:
+        """A loss's derivatives by the time-limit values, from those by the rewards that they are part of."""
+        return [as_float32(each.gamma * d_rewards[each.step, each.envs]) for each in self.bootstraps]
+
+    def _clear_extras(self) -> None:
+        self.bootstraps: list[Bootstrap] = []
+        self.masks: list[np.ndarray] = []
+        self.first_memory: Memory = None
+        self.last_observations: Observations = None
+        self.ratios: np.ndarray | None = None
+        self.episode_lengths: np.ndarray | None = None
+        """With ``full_episodes``, how many of each environment's steps count; 0 while its episode goes on."""
+        self._settings_used: tuple[Any, ...] = ()
+
+    def _find_layout(self) -> list[tuple[Any, Any, Any]]:
+        """The key, row shape and type of each observation array, and then of the actions."""
+        layout = []
+        for key, part in parts(self.observation_space).items():
+            # VecNormalize makes fractions of an integer Box and leaves its space as it was.
+            is_integer_box = isinstance(part, spaces.Box) and part.dtype.kind != "f" and not is_image_space(part)
+            row = self.obs_shape if key is None else self.obs_shape[key]  # type: ignore[call-overload]
+            layout.append((key, row, np.float32 if is_integer_box else part.dtype))
+        return [*layout, (None, None, np.float32 if isinstance(self.action_space, spaces.Box) else np.int64)]
+
+    def _compute_targets(self, bootstrap_values: np.ndarray | None = None) -> None:
+        used = 0
+        for index, old in enumerate(self.bootstraps):
+            if bootstrap_values is not None or old.gamma != self.gamma:
+                values = old.values if bootstrap_values is None else bootstrap_values[used : used + len(old.envs)]
+                self.rewards[old.step, old.envs] += self.gamma * values - old.gamma * old.values
+                self.bootstraps[index] = old._replace(values=values, gamma=self.gamma)
+                used += len(old.envs)
+        if overrides(type(self), "compute_returns_and_advantage"):
+            self.compute_returns_and_advantage(self.to_torch(self.last_values[:, None]), self.last_dones)
+        else:
+            self._estimate()
+        self._settings_used = (self.gamma, self.gae_lambda, self.bootstrap_steps)
+
+    def _estimate(self) -> None:
+        out = np.empty((3, self.buffer_size, self.n_envs), np.float32)
+        fill_advantages(as_float32(self.rewards), as_float32(self.values), self.last_values, *self.trace(), out)
+        self.advantages, self.returns = out[1], out[2]
+
+    def _tails(self) -> Tails:
+        if self.last_observations is None:
+            raise ValueError(
+                "stop_gradient=False and vtrace=True need the observations that were bootstrapped from, which this "
+                "collect_rollouts() did not keep. Have it call super().collect_rollouts()."
+            )
+        last = Bootstrap(self.buffer_size - 1, np.arange(self.n_envs), self.last_observations, self.last_values, 0.0)
+        if not self.bootstraps:
+            return Tails(last.observations, np.full(self.n_envs, last.step), last.envs)
+        cuts = [last, *self.bootstraps]
+        return Tails(
+            concatenate([cut.observations for cut in cuts]),
+            np.repeat([cut.step for cut in cuts], [len(cut.envs) for cut in cuts]),
+            np.concatenate([cut.envs for cut in cuts]),
+        )
+
+    def _unflattened(self, rows: np.ndarray) -> np.ndarray:
+        return rows.reshape(self.n_envs, self.buffer_size, *rows.shape[1:]).swapaxes(0, 1).copy()
+
+    def _take_own_samples(self) -> None:
+        """Replace the arrays with what a subclass's ``get()`` makes of them, in its order."""
+        batches = list(self.get(batch_size=None))
+        if len(batches) != 1 or len(batches[0].advantages) != self.buffer_size * self.n_envs:
+            raise ValueError(f"{type(self).__name__}.get(batch_size=None) must yield the whole rollout as one batch.")
+        shape = (self.buffer_size, self.n_envs)
+        for name, tensors in zip(FLATTENED, batches[0], strict=False):
+            setattr(
+                self, name, map_parts(lambda each: each.numpy(force=True).reshape(*shape, *each.shape[1:]), tensors)
+            )
+        self.generator_ready = False
+
+
+class DictVariantBuffer(VariantBuffer, DictRolloutBuffer):  # type: ignore[misc]
+    """:class:`VariantBuffer` for ``Dict`` observations."""
+
+
+STOCK_ADD = (RolloutBuffer.add, DictRolloutBuffer.add)
+
+
+def as_float32(array: Any) -> np.ndarray:
+    """As the kernels take it, whatever a callback has put in an array's place."""
+    return np.ascontiguousarray(array, np.float32)
+
+
+@lru_cache(maxsize=8)
+def constant_table(shape: tuple[int, ...], dtype: type) -> np.ndarray:
+    """Ones, shared between callers."""
+    return np.ones(shape, dtype)
+
+
+@cache
+def overrides(buffer_class: type, *methods: str) -> bool:
+    """Whether a class that is neither ours nor SB3's defines one of ``methods``."""
+    own = [each for each in buffer_class.__mro__ if each not in DictVariantBuffer.__mro__]
+    return any(method in vars(each) for each in own for method in methods)
+
+
+@cache
+def extended(buffer_class: type | None, is_dict: bool) -> type[VariantBuffer]:
+    """The class to build for ``rollout_buffer_class``. A subclass of SB3's buffer gets ours slipped in under it."""
+    ours = DictVariantBuffer if is_dict else VariantBuffer
+    if buffer_class is None or buffer_class in DictVariantBuffer.__mro__:
+        return ours
+    if not issubclass(buffer_class, RolloutBuffer):
+        raise ValueError(f"rollout_buffer_class={buffer_class.__name__} must be a subclass of SB3's RolloutBuffer.")
+    return buffer_class if issubclass(buffer_class, ours) else type(buffer_class.__name__, (buffer_class, ours), {})

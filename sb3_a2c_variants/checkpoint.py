@@ -1,0 +1,115 @@
+"""A callback that keeps checkpoints of a run, and finding the one to go on from."""
+
+import math
+import os
+import re
+import signal
+import threading
+import time
+from pathlib import Path
+from typing import Any
+
+from stable_baselines3.common.callbacks import BaseCallback
+
+from sb3_a2c_variants import arguments
+from sb3_a2c_variants.a2c import A2CVariant
+
+NAME = re.compile(r"checkpoint_(\d+)\.zip")
+SIGNALS = [getattr(signal, name) for name in ("SIGTERM", "SIGUSR1") if hasattr(signal, name)]
+
+
+def list_checkpoints(folder: str | os.PathLike) -> dict[int, Path]:
+    """The folder's checkpoints by their step, the earliest first."""
+    found = {int(match[1]): path for path in Path(folder).glob("*.zip") if (match := NAME.fullmatch(path.name))}
+    return dict(sorted(found.items()))
+
+
+def latest_checkpoint(folder: str | os.PathLike) -> Path | None:
+    """The checkpoint in ``folder`` with the most steps, if there is one."""
+    return next(reversed(list_checkpoints(folder).values()), None)
+
+
+class AutoCheckpoint(BaseCallback):
+    """
+    Writes ``folder/checkpoint_STEP.zip`` between updates, and when ``learn()`` ends without an error.
+
+    On SIGUSR1 it writes one and goes on. On SIGTERM it writes one and then lets the signal take its course.
+
+    :param folder: For one run alone.
+    :param every_steps: Write after this many steps, counted over all environments.
+    :param every_minutes: Write after this much time.
+    :param keep: Delete all but this many of the newest.
+    """
+
+    model: A2CVariant
+
+    def __init__(
+        self,
+        folder: str | os.PathLike,
+        every_steps: int | None = None,
+        every_minutes: float | None = None,
+        keep: int = 3,
+        verbose: int = 0,
+    ) -> None:
+        super().__init__(verbose)
+        arguments.check(every_steps=every_steps, every_minutes=every_minutes, keep=keep)
+        self.folder, self.every_steps, self.every_minutes, self.keep = Path(folder), every_steps, every_minutes, keep
+        self._received: set[int] = set()
+
+    def _init_callback(self) -> None:
+        if not isinstance(self.model, A2CVariant):
+            raise TypeError("AutoCheckpoint needs an A2CVariant or an A3C. For other models, use CheckpointCallback.")
+        self.folder.mkdir(parents=True, exist_ok=True)
+        newest = max(list_checkpoints(self.folder), default=0)
+        if newest > self.model.num_timesteps:
+            raise FileExistsError(
+                f"{self.folder} holds a checkpoint at step {newest}, and this run is at {self.model.num_timesteps}. "
+                "Go on from it with load_checkpoint() and reset_num_timesteps=False, or use another folder."
+            )
+        for left_by_a_kill in self.folder.glob(".checkpoint_*.partial"):
+            left_by_a_kill.unlink()
+
+    def _on_training_start(self) -> None:
+        self._received.clear()
+        self._plan_next()
+        if threading.current_thread() is threading.main_thread():
+            # The model runs these however learn() ends, last first; on_training_end is skipped after an error.
+            self.model._after_learn.callback(self._pass_on_termination)
+            for number in SIGNALS:
+                self.model._after_learn.callback(signal.signal, number, signal.signal(number, self._on_signal))
+
+    def _on_rollout_start(self) -> None:
+        if self._received or self.model.num_timesteps >= self._due_step or time.monotonic() >= self._due_time:
+            self._received &= {signal.SIGTERM}
+            self._write()
+
+    def _on_step(self) -> bool:
+        return signal.SIGTERM not in self._received
+
+    def _on_training_end(self) -> None:
+        self._write()
+
+    def _on_signal(self, number: int, frame: Any) -> None:
+        self._received.add(number)
+
+    def _pass_on_termination(self) -> None:
+        if signal.SIGTERM in self._received:
+            # A scheduler signals every process of a job, so learn() may have ended on a worker's death.
+            if self.model._is_learning:
+                self.model._end_learning()
+                self._write()
+            signal.raise_signal(signal.SIGTERM)
+
+    def _write(self) -> None:
+        path = self.folder / f"checkpoint_{self.model.num_timesteps}.zip"
+        self.model.save_checkpoint(path)
+        for old in list(list_checkpoints(self.folder).values())[: -self.keep]:
+            old.unlink()
+        self._plan_next()
+        if self.verbose >= 1:
+            print(f"Saved {path}")
+
+    def _plan_next(self) -> None:
+        steps = self.every_steps
+        self._due_step = (self.model.num_timesteps // steps + 1) * steps if steps else math.inf
+        self._due_time = time.monotonic() + 60 * (self.every_minutes or math.inf)

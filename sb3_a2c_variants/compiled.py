@@ -1,0 +1,58 @@
+"""How this package compiles its Numba kernels and caches them on disk."""
+
+import hashlib
+import sys
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, TypeVar
+
+import numba
+from numba.core import event
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+# Loops may be reordered into SIMD, but NaN and infinity keep their meaning: the fault checks rely on them.
+_OPTIONS: dict[str, Any] = {
+    "fastmath": {"reassoc", "contract", "nsz"},
+    "error_model": "numpy",
+    "no_cfunc_wrapper": True,
+}
+
+
+def _digest_of_kernel_sources() -> str:
+    sources = (path.read_bytes() for path in sorted(Path(__file__).parent.rglob("*.py")))
+    return hashlib.sha256(b"".join(source for source in sources if b"@kernel" in source)).hexdigest()[:12]
+
+
+_DIGEST = _digest_of_kernel_sources()
+
+
+def kernel(function: Function) -> Function:
+    """Compile ``function`` on its first call, once for an installation. Mark it with ``@kernel``."""
+    # Numba names its cache files after the function, and would miss an edit to a callee in another file.
+    function.__qualname__ += f"_{_DIGEST}"
+    dispatcher = numba.njit(**_OPTIONS)(function)
+    with suppress(RuntimeError):  # Neither the install folder nor the user's cache folder can be written.
+        dispatcher.enable_caching()
+    return dispatcher
+
+
+def subkernel(function: Function) -> Function:
+    """Compile a function that only kernels call. It is cached as part of them."""
+    return numba.njit(**_OPTIONS, no_cpython_wrapper=True)(function)
+
+
+class _CompileNotice(event.Listener):
+    given = False
+
+    def on_start(self, compiling: event.Event) -> None:
+        if not self.given and compiling.data["dispatcher"].py_func.__module__.startswith(__package__):
+            self.given = True
+            print("sb3-a2c-variants: compiling for this kind of policy (some seconds, only once)", file=sys.stderr)
+
+    def on_end(self, compiling: event.Event) -> None:
+        pass
+
+
+event.register("numba:compile", _CompileNotice())

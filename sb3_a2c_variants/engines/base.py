@@ -1,0 +1,175 @@
+"""The interface of an engine. An engine evaluates a policy and differentiates it; it knows nothing of the loss."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import Any, ClassVar, NamedTuple
+
+import numpy as np
+from stable_baselines3.common.policies import ActorCriticPolicy
+from torch.utils.hooks import RemovableHandle
+
+from sb3_a2c_variants.engines.distributions import Distribution, Head
+from sb3_a2c_variants.engines.fused_optimizer import FusedOptimizer, why_not_fused
+from sb3_a2c_variants.engines.noise import Noise, TorchNoise
+from sb3_a2c_variants.engines.optimizer import Optimizer, TorchOptimizer
+from sb3_a2c_variants.engines.watch import Watch
+from sb3_a2c_variants.spaces import Observations, action_decoder, policy_input
+
+Memory = Any
+"""A recurrent policy's state, an array with the environments on its second-last axis; otherwise ``None``."""
+
+
+class Tails(NamedTuple):
+    """Observations that targets bootstrap from. Each follows step ``steps[k]`` of environment ``envs[k]``."""
+
+    observations: Observations
+    steps: np.ndarray
+    envs: np.ndarray
+
+
+class Batch(NamedTuple):
+    """A rollout with a row for each sample, step after step. ``episode_starts`` keeps its ``(steps, envs)`` shape."""
+
+    observations: Observations
+    actions: np.ndarray
+    masks: np.ndarray | None
+    episode_starts: np.ndarray
+    first_memory: Memory
+    tails: Tails | None
+
+
+class Evaluation(NamedTuple):
+    """
+    A fresh forward pass, as flat float32 arrays.
+
+    :param values: Those of the samples, then those of the tails.
+    :param backward: Takes the loss's derivatives by the three arrays, and leaves its gradient with the optimizer.
+    """
+
+    log_probs: np.ndarray
+    entropies: np.ndarray
+    values: np.ndarray
+    backward: Callable[[np.ndarray, np.ndarray, np.ndarray], None]
+
+
+class Engine(ABC):
+    """It keeps nothing of a run, so a new one can take over whenever the policy has been changed under it."""
+
+    name: ClassVar[str]
+
+    def __init__(self, policy: ActorCriticPolicy) -> None:
+        self.policy = policy
+        self.optimizer: Optimizer = TorchOptimizer(policy) if why_not_fused(policy) else FusedOptimizer(policy)
+        self.to_env = action_decoder(policy.action_space, policy.squash_output)
+        modules = list(policy.modules())
+        members = [each for module in modules for each in (module._modules, module._parameters) if each]
+        hooks = [each for module in modules for each in (module._forward_hooks, module._forward_pre_hooks) if each]
+        self._watch = Watch([*members, *hooks], namespaces=[vars(module) for module in modules])
+        self._action_dist = policy.action_dist
+        self._first_parameter = self.optimizer.parameters[0]
+        self._first_address = self._first_parameter.data_ptr()
+        self._hooks_ever_made = RemovableHandle.next_id
+
+    def seems_current(self) -> bool:
+        """The part of :meth:`is_current` that is cheap enough for every step."""
+        return (
+            self._first_parameter.data_ptr() == self._first_address and RemovableHandle.next_id == self._hooks_ever_made
+        )
+
+    def is_current(self) -> bool:
+        """Whether the policy and its optimizer still have the parts, hooks and memory that they had."""
+        return (
+            self.seems_current()
+            and self.policy.optimizer is self.optimizer.stock
+            and self.policy.action_dist is self._action_dist
+            and self._watch.unchanged()
+            and self.optimizer.is_current()
+        )
+
+    def first_memory(self, n_envs: int) -> Memory:
+        return None
+
+    @abstractmethod
+    def log_std(self) -> np.ndarray | None:
+        """The policy's parameter of that name, if it has one."""
+
+    @abstractmethod
+    def reset_noise(self, n_envs: int, noise: Noise) -> None:
+        """Draw gSDE's matrices into ``noise.exploration``."""
+
+    @abstractmethod
+    def act(
+        self, observations: Observations, memory: Memory, masks: np.ndarray | None, noise: Noise
+    ) -> tuple[np.ndarray, np.ndarray, np.ndarray, Memory]:
+        """Sampled actions, the values, the actions' log-probabilities and the next memory."""
+
+    @abstractmethod
+    def values(self, observations: Observations, memory: Memory) -> np.ndarray: ...
+
+    @abstractmethod
+    def evaluate(self, batch: Batch) -> Evaluation: ...
+
+    def predict(
+        self, observations: Observations, state: Any, episode_start: Any, deterministic: bool, masks: np.ndarray | None
+    ) -> tuple[np.ndarray, Any]:
+        """SB3's ``predict``, for a batch."""
+        inputs = policy_input(observations, self.policy.observation_space)
+        actions, state = self.policy.predict(inputs, state, episode_start, deterministic)
+        # The policy has already brought continuous actions into range.
+        return (actions if actions.dtype.kind == "f" else self.to_env(actions)), state
+
+
+class NetworkOutputs(NamedTuple):
+    """``backward`` takes the derivatives by ``head.outputs``, ``head.log_std`` and ``values``."""
+
+    head: Head
+    values: np.ndarray
+    backward: Callable[[np.ndarray, Any, np.ndarray], None]
+
+
+class NetworkEngine(Engine):
+    """For a policy with one of SB3's distributions. A subclass runs the networks; the distribution is ours."""
+
+    def __init__(self, policy: ActorCriticPolicy, distribution: Distribution) -> None:
+        super().__init__(policy)
+        self.distribution = distribution
+
+    @abstractmethod
+    def _forward(self, observations: Observations, memory: Memory) -> tuple[Head, np.ndarray, Memory]:
+        """Run the actor and the critic for one step."""
+
+    @abstractmethod
+    def _actor(self, observations: Observations, state: Any, episode_start: Any) -> tuple[Head, Any]:
+        """Run the actor alone, with the state that ``predict`` takes and returns."""
+
+    @abstractmethod
+    def _forward_for_training(self, batch: Batch) -> NetworkOutputs: ...
+
+    def reset_noise(self, n_envs: int, noise: Noise) -> None:
+        self.distribution.reset_noise(self.log_std(), n_envs, noise)  # type: ignore[arg-type]
+
+    def act(
+        self, observations: Observations, memory: Memory, masks: np.ndarray | None, noise: Noise
+    ) -> tuple[np.ndarray, np.ndarray, np.ndarray, Memory]:
+        head, values, memory = self._forward(observations, memory)
+        actions, log_probs = self.distribution.sample(head, masks, noise)
+        return actions, values, log_probs, memory
+
+    def evaluate(self, batch: Batch) -> Evaluation:
+        head, values, network_backward = self._forward_for_training(batch)
+        log_probs, entropies, head_backward = self.distribution.evaluate(head, batch.masks, batch.actions)
+
+        def backward(d_log_probs: np.ndarray, d_entropies: np.ndarray, d_values: np.ndarray) -> None:
+            network_backward(*head_backward(d_log_probs, d_entropies), d_values)
+
+        return Evaluation(log_probs, entropies, values, backward)
+
+    def predict(
+        self, observations: Observations, state: Any, episode_start: Any, deterministic: bool, masks: np.ndarray | None
+    ) -> tuple[np.ndarray, Any]:
+        if self.policy.use_sde and not deterministic:  # Users steer this noise with policy.reset_noise().
+            return super().predict(observations, state, episode_start, deterministic, masks)
+        head, state = self._actor(observations, state, episode_start)
+        if deterministic:
+            return self.to_env(self.distribution.mode(head, masks)), state
+        return self.to_env(self.distribution.sample(head, masks, TorchNoise())[0]), state

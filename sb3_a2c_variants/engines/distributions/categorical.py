@@ -1,0 +1,168 @@
+"""Discrete, MultiDiscrete and MultiBinary actions, with or without masks."""
+
+import math
+
+import numpy as np
+from gymnasium import spaces
+
+from sb3_a2c_variants.compiled import kernel, subkernel
+from sb3_a2c_variants.engines.distributions.base import Backward, Distribution, Head
+from sb3_a2c_variants.engines.noise import Noise
+from sb3_a2c_variants.spaces import choice_bounds
+
+NO_MASKS = np.empty((0, 0), dtype=bool)
+GREEDY = np.empty(0)
+
+
+class Categorical(Distribution):
+    """A softmax over each dimension's logits. A forbidden action has probability zero, exactly."""
+
+    def __init__(self, space: spaces.Space) -> None:
+        self._bounds = choice_bounds(space)
+        self._shape = space.shape or ()
+
+    def sample(self, head: Head, masks: np.ndarray | None, noise: Noise) -> tuple[np.ndarray, np.ndarray]:
+        return self._choose(head.outputs, masks, noise.uniform(len(head.outputs) * (len(self._bounds) - 1)))
+
+    def mode(self, head: Head, masks: np.ndarray | None) -> np.ndarray:
+        return self._choose(head.outputs, masks, GREEDY)[0]
+
+    def evaluate(
+        self, head: Head, masks: np.ndarray | None, actions: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray, Backward]:
+        logits = head.outputs
+        terms, slopes = np.empty((2, len(logits)), np.float32), np.empty((2, *logits.shape), np.float32)
+        actions = np.ascontiguousarray(actions, np.int64)
+        _evaluate(logits, NO_MASKS if masks is None else masks, self._bounds, actions, terms, slopes)
+
+        def backward(d_log_probs: np.ndarray, d_entropies: np.ndarray) -> tuple[np.ndarray, None]:
+            d_logits = np.empty(logits.shape, np.float32)
+            _chain(slopes, d_log_probs, d_entropies, d_logits)
+            return d_logits, None
+
+        return terms[0], terms[1], backward
+
+    def _choose(self, logits: np.ndarray, masks: np.ndarray | None, draws: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        actions, log_probs = np.empty(len(logits) * (len(self._bounds) - 1), np.int64), np.empty(len(logits), "f")
+        _choose(logits, NO_MASKS if masks is None else masks, self._bounds, draws, actions, log_probs)
+        return (actions.reshape(len(logits), -1) if self._shape else actions), log_probs
+
+
+class Bernoulli(Categorical):
+    """Each bit is a choice between the logits 0 and the network's output. Its mask has two entries."""
+
+    def evaluate(
+        self, head: Head, masks: np.ndarray | None, actions: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray, Backward]:
+        log_probs, entropies, backward_to_pairs = super().evaluate(Head(_pairs(head.outputs)), masks, actions)
+
+        def backward(d_log_probs: np.ndarray, d_entropies: np.ndarray) -> tuple[np.ndarray, None]:
+            return backward_to_pairs(d_log_probs, d_entropies)[0][:, 1::2].copy(), None
+
+        return log_probs, entropies, backward
+
+    def _choose(self, logits: np.ndarray, masks: np.ndarray | None, draws: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        bits, log_probs = super()._choose(_pairs(logits), masks, draws)
+        return bits.astype(np.float32), log_probs
+
+
+def _pairs(logits: np.ndarray) -> np.ndarray:
+    pairs = np.zeros((len(logits), 2 * logits.shape[1]), np.float32)
+    pairs[:, 1::2] = logits
+    return pairs
+
+
+@subkernel
+def _softmax(
+    logits: np.ndarray, masks: np.ndarray, row: int, start: int, stop: int, odds: np.ndarray
+) -> tuple[int, float]:
+    """Fill ``odds`` with exp(logit - the highest allowed logit). Return that logit's column and the odds' sum."""
+    masked = len(masks) > 0
+    best = start
+    for j in range(start, stop):
+        is_allowed, best_is_allowed = not masked or masks[row, j], not masked or masks[row, best]
+        if is_allowed and (not best_is_allowed or logits[row, j] > logits[row, best]):
+            best = j
+    total = 0.0
+    for j in range(start, stop):
+        odds[j] = math.exp(logits[row, j] - logits[row, best]) if not masked or masks[row, j] else 0.0
+        total += odds[j]
+    return best, total
+
+
+@kernel
+def _choose(
+    logits: np.ndarray,
+    masks: np.ndarray,
+    bounds: np.ndarray,
+    draws: np.ndarray,
+    actions: np.ndarray,
+    log_probs: np.ndarray,
+) -> None:
+    """Sample by one uniform draw for each action, or take the likeliest if there are no draws."""
+    assert logits.shape[1] == bounds[-1] and (len(masks) == 0 or masks.shape == logits.shape)
+    dimensions = len(bounds) - 1
+    odds = np.empty(logits.shape[1], np.float32)
+    for row in range(len(logits)):
+        log_prob = 0.0
+        for d in range(dimensions):
+            best, total = _softmax(logits, masks, row, bounds[d], bounds[d + 1], odds)
+            choice = best
+            if len(draws):
+                remaining = draws[row * dimensions + d] * total
+                for j in range(bounds[d], bounds[d + 1]):
+                    remaining -= odds[j]
+                    if remaining < 0:
+                        choice = j
+                        break
+            actions[row * dimensions + d] = choice - bounds[d]
+            log_prob += logits[row, choice] - logits[row, best] - math.log(total)
+        log_probs[row] = log_prob
+
+
+@kernel
+def _evaluate(
+    logits: np.ndarray,
+    masks: np.ndarray,
+    bounds: np.ndarray,
+    actions: np.ndarray,
+    terms: np.ndarray,
+    slopes: np.ndarray,
+) -> None:
+    """
+    Fill ``terms`` with log pi(a) and H, and ``slopes`` with their derivatives by each logit::
+
+        d log pi(a) / d logit_j = [j = a] - p_j
+        d H / d logit_j         = -p_j * (log p_j + H)
+    """
+    assert logits.shape[1] == bounds[-1] and (len(masks) == 0 or masks.shape == logits.shape)
+    assert actions.shape == (len(logits), len(bounds) - 1)
+    odds = np.empty(logits.shape[1], np.float32)
+    for row in range(len(logits)):
+        terms[0, row] = terms[1, row] = 0.0
+        for d in range(len(bounds) - 1):
+            start, stop = bounds[d], bounds[d + 1]
+            action = start + actions[row, d]
+            if not start <= action < stop:
+                raise ValueError("The rollout buffer holds an action that is outside the action space.")
+            best, total = _softmax(logits, masks, row, start, stop, odds)
+            # Logits are taken relative to the highest, which keeps huge ones exact.
+            mean_gap = 0.0
+            for j in range(start, stop):
+                if odds[j] != 0:
+                    mean_gap += odds[j] / total * (logits[row, j] - logits[row, best])
+            for j in range(start, stop):
+                p = odds[j] / total
+                slopes[0, row, j] = (j == action) - p
+                slopes[1, row, j] = p * (mean_gap - (logits[row, j] - logits[row, best])) if p != 0 else 0.0
+            log_total = math.log(total)
+            terms[0, row] += logits[row, action] - logits[row, best] - log_total
+            terms[1, row] += log_total - mean_gap
+
+
+@kernel
+def _chain(slopes: np.ndarray, d_log_probs: np.ndarray, d_entropies: np.ndarray, d_logits: np.ndarray) -> None:
+    assert len(d_log_probs) == len(d_entropies) == len(d_logits)
+    for row in range(d_logits.shape[0]):
+        for j in range(d_logits.shape[1]):
+            d_logits[row, j] = d_log_probs[row] * slopes[0, row, j] + d_entropies[row] * slopes[1, row, j]

@@ -1,0 +1,43 @@
+"""SB3's preprocessing and flattening extractors, on arrays."""
+
+from collections.abc import Callable
+
+import numpy as np
+from gymnasium import spaces
+from stable_baselines3.common.policies import ActorCriticPolicy
+from stable_baselines3.common.preprocessing import is_image_space
+
+from sb3_a2c_variants.spaces import COUNTING, Observations, choice_bounds, zero_based
+
+Encoder = Callable[[Observations], np.ndarray]
+
+
+def feature_encoder(policy: ActorCriticPolicy) -> Encoder:
+    """A function from a batch of observations to a contiguous float32 row of features for each."""
+    space = policy.observation_space
+    if not isinstance(space, spaces.Dict):
+        return _encoder(space, policy.normalize_images)
+    keys = policy.features_extractor.extractors.keys()  # type: ignore[union-attr, operator]
+    encoders = [(key, _encoder(space[key], policy.normalize_images)) for key in keys]
+    return lambda observations: np.concatenate([encode(observations[key]) for key, encode in encoders], axis=1)
+
+
+def _encoder(space: spaces.Space, normalize_images: bool) -> Encoder:
+    if isinstance(space, COUNTING):
+        bounds = choice_bounds(space)
+
+        def one_hot(observations: np.ndarray) -> np.ndarray:
+            rows = len(observations)
+            features = np.zeros((rows, bounds[-1]), np.float32)
+            features[np.arange(rows)[:, None], zero_based(observations, space).reshape(rows, -1) + bounds[:-1]] = 1
+            return features
+
+        return one_hot
+    if normalize_images and is_image_space(space):
+        return lambda observations: _flat(observations) / np.float32(255)
+    return _flat
+
+
+def _flat(observations: np.ndarray) -> np.ndarray:
+    features = np.ascontiguousarray(observations, np.float32)
+    return features if features.ndim == 2 else features.reshape(len(features), -1)

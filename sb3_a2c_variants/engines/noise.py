@@ -1,0 +1,66 @@
+"""The random numbers behind a model's actions."""
+
+from typing import Any
+
+import numpy as np
+import torch as th
+
+BLOCK_SIZE = 4096
+
+
+class Noise:
+    """
+    A stream of its own, so that nothing else that draws numbers, such as an evaluation, changes a run.
+
+    Numbers are drawn in blocks: each call to NumPy's generator costs a microsecond and hands over the GIL.
+
+    :param seed: The model's seed.
+    :param stream: Tells apart the streams of one seed, and these from those that Gymnasium makes of it.
+    """
+
+    def __init__(self, seed: int, stream: tuple[int, ...] = (0, 0)) -> None:
+        self.seed = seed
+        self.generator = np.random.default_rng(np.random.SeedSequence(seed, spawn_key=stream))
+        self.exploration: Any = None
+        """gSDE's matrices, which last for several steps."""
+        self._unused = {"random": np.empty(0), "standard_normal": np.empty(0)}
+
+    def uniform(self, count: int) -> np.ndarray:
+        return self._take("random", count)
+
+    def normal(self, count: int) -> np.ndarray:
+        return self._take("standard_normal", count)
+
+    def new_seed(self) -> int:
+        return int(self.generator.integers(2**30))
+
+    def state(self) -> dict[str, Any]:
+        generator = self.generator.bit_generator.state
+        return {"seed": self.seed, "generator": generator, "unused": self._unused, "exploration": self.exploration}
+
+    @classmethod
+    def from_state(cls, state: dict[str, Any]) -> "Noise":
+        noise = cls(state["seed"])
+        noise.generator.bit_generator.state = state["generator"]
+        noise._unused, noise.exploration = state["unused"], state["exploration"]
+        return noise
+
+    def _take(self, kind: str, count: int) -> np.ndarray:
+        block = self._unused[kind]
+        if len(block) < count:
+            block = getattr(self.generator, kind)(max(count, BLOCK_SIZE))
+        self._unused[kind] = block[count:]
+        return block[:count]
+
+
+class TorchNoise(Noise):
+    """torch's global generator, from which ``predict`` samples as it does in stock SB3."""
+
+    def __init__(self) -> None:
+        pass
+
+    def uniform(self, count: int) -> np.ndarray:
+        return th.rand(count, dtype=th.float64).numpy()
+
+    def normal(self, count: int) -> np.ndarray:
+        return th.randn(count, dtype=th.float64).numpy()

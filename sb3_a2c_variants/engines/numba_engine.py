@@ -1,0 +1,127 @@
+"""SB3's standard MLP policies, compiled."""
+
+from typing import Any
+
+import numpy as np
+from stable_baselines3.common.policies import ActorCriticPolicy, MultiInputActorCriticPolicy
+from stable_baselines3.common.torch_layers import CombinedExtractor, FlattenExtractor, MlpExtractor
+from torch import nn
+from torch.nn.modules import module as torch_module
+
+from sb3_a2c_variants.engines.activations import IDENTITY, activation_code
+from sb3_a2c_variants.engines.base import Batch, Memory, NetworkEngine, NetworkOutputs
+from sb3_a2c_variants.engines.distributions import Distribution, Head
+from sb3_a2c_variants.engines.features import feature_encoder
+from sb3_a2c_variants.engines.fused_optimizer import FusedOptimizer, why_not_fused
+from sb3_a2c_variants.engines.mlp import Mlp
+from sb3_a2c_variants.spaces import Observations
+
+POLICIES = (ActorCriticPolicy, MultiInputActorCriticPolicy)
+EXTRACTOR_PARTS = (FlattenExtractor, CombinedExtractor, nn.ModuleDict, nn.Flatten)
+HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+
+
+class NumbaEngine(NetworkEngine):
+    """Works on the memory of torch's own parameters, so ``model.policy`` is never behind."""
+
+    name = "numba"
+    optimizer: FusedOptimizer
+
+    def __init__(self, policy: ActorCriticPolicy, distribution: Distribution) -> None:
+        super().__init__(policy, distribution)
+        self._features = feature_encoder(policy)
+        actor, critic = _towers(policy)
+        self._actor_net, self._critic_net = Mlp(_layers(actor), self.optimizer), Mlp(_layers(critic), self.optimizer)
+        self.optimizer.set_critic_parameters({parameter for module in critic for parameter in module.parameters()})
+        self._log_std = self._d_log_std = None
+        if hasattr(policy, "log_std"):
+            self._log_std = policy.log_std.detach().numpy()
+            self._d_log_std = policy.log_std.grad.numpy()  # type: ignore[union-attr]
+
+    def log_std(self) -> np.ndarray | None:
+        return self._log_std
+
+    def values(self, observations: Observations, memory: Memory) -> np.ndarray:
+        return self._critic_net.forward(self._features(observations))[0].ravel()
+
+    def _head(self, features: np.ndarray) -> tuple[Head, np.ndarray]:
+        outputs, hidden = self._actor_net.forward(features)
+        latent = self._actor_net.latent(features, hidden) if self.distribution.uses_latent else None
+        return Head(outputs, latent, self._log_std), hidden
+
+    def _forward(self, observations: Observations, memory: Memory) -> tuple[Head, np.ndarray, Memory]:
+        features = self._features(observations)
+        return self._head(features)[0], self._critic_net.forward(features)[0].ravel(), None
+
+    def _actor(self, observations: Observations, state: Any, episode_start: Any) -> tuple[Head, Any]:
+        return self._head(self._features(observations))[0], state
+
+    def _forward_for_training(self, batch: Batch) -> NetworkOutputs:
+        features = critic_features = self._features(batch.observations)
+        if batch.tails:
+            critic_features = np.concatenate([features, self._features(batch.tails.observations)])
+        head, actor_hidden = self._head(features)
+        values, critic_hidden = self._critic_net.forward(critic_features)
+
+        def backward(d_outputs: np.ndarray, d_log_std: Any, d_values: np.ndarray) -> None:
+            self._actor_net.backward(features, actor_hidden, d_outputs)
+            self._critic_net.backward(critic_features, critic_hidden, d_values.reshape(-1, 1))
+            if self._d_log_std is not None:
+                self._d_log_std[:] = d_log_std
+
+        return NetworkOutputs(head, values.ravel(), backward)
+
+
+def why_not_numba(policy: ActorCriticPolicy) -> str | None:
+    """What the Numba engine could not honour in ``policy``, if anything. Only what is known is let through."""
+    if type(policy) not in POLICIES:
+        return f"its class is {type(policy).__name__}, not MlpPolicy or MultiInputPolicy"
+    if policy.device.type != "cpu":
+        return f"it is on {policy.device}; pass device='cpu'"
+    for extractor in (policy.features_extractor, policy.pi_features_extractor, policy.vf_features_extractor):
+        if others := [type(part).__name__ for part in extractor.modules() if type(part) not in EXTRACTOR_PARTS]:
+            return f"its features extractor uses {others[0]}"
+    return _why_not_towers(policy) or _why_not_untouched(policy) or why_not_fused(policy)
+
+
+def _why_not_towers(policy: ActorCriticPolicy) -> str | None:
+    extractor = policy.mlp_extractor
+    if type(extractor) is not MlpExtractor or {type(extractor.policy_net), type(extractor.value_net)} != {
+        nn.Sequential
+    }:
+        return "its mlp_extractor is not SB3's"
+    weights = [policy.log_std] if hasattr(policy, "log_std") else []
+    for tower in _towers(policy):
+        for index, module in enumerate(tower):
+            is_linear = type(module) is nn.Linear and module.bias is not None
+            if (activation_code(module) is None or index == len(tower) - 1) if index % 2 else not is_linear:
+                return f"it has the layer {module} where a Linear with a bias or a supported activation belongs"
+            weights += module.parameters()
+    if sorted(map(id, weights)) != sorted(map(id, policy.parameters())):
+        return "it has parameters that are shared between layers, or that belong to none"
+    return None
+
+
+def _why_not_untouched(policy: ActorCriticPolicy) -> str | None:
+    if any(getattr(torch_module, f"_global{hooks}") for hooks in HOOKS):
+        return "a hook is registered for all torch modules"
+    for name, module in policy.named_modules():
+        if any(getattr(module, hooks) for hooks in HOOKS):
+            return f"{name or 'the policy'} has a hook"
+        if any(callable(getattr(type(module), attribute, None)) for attribute in vars(module)):
+            return f"a method of {name or 'the policy'} has been replaced"
+    for name, parameter in policy.named_parameters():
+        if not parameter.requires_grad:
+            return f"{name} is frozen"
+        if parameter._backward_hooks or parameter._post_accumulate_grad_hooks:
+            return f"{name} has a hook"
+    return None
+
+
+def _towers(policy: ActorCriticPolicy) -> tuple[list[Any], list[Any]]:
+    extractor = policy.mlp_extractor
+    return [*extractor.policy_net, policy.action_net], [*extractor.value_net, policy.value_net]
+
+
+def _layers(tower: list[Any]) -> list[tuple[nn.Linear, Any]]:
+    return list(zip(tower[::2], [*map(activation_code, tower[1::2]), IDENTITY], strict=True))

@@ -1,0 +1,152 @@
+"""Every other policy, on any device: torch runs the networks, and nothing else where that can be avoided."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch as th
+from stable_baselines3.common.policies import ActorCriticPolicy
+from stable_baselines3.common.torch_layers import NatureCNN
+
+from sb3_a2c_variants.engines.base import Batch, Engine, Evaluation, Memory, NetworkEngine, NetworkOutputs
+from sb3_a2c_variants.engines.distributions import Head
+from sb3_a2c_variants.engines.noise import Noise
+from sb3_a2c_variants.spaces import Observations, map_parts, policy_input
+
+
+def to_array(tensor: th.Tensor) -> np.ndarray:
+    return np.ascontiguousarray(tensor.numpy(force=True), np.float32)
+
+
+class AutogradEngine(Engine):
+    """What the engines that run on torch have in common."""
+
+    name = "torch"
+
+    def __init__(self, policy: ActorCriticPolicy, *args: Any) -> None:
+        super().__init__(policy, *args)
+        self._device = policy.device
+        self._has_log_std = hasattr(policy, "log_std")
+        self._knows_critic = False
+        # Convolutions are faster on channels-last images, but a user's own extractor may call .view() on them.
+        self._channels_last = type(policy.features_extractor) is NatureCNN
+
+    def log_std(self) -> np.ndarray | None:
+        return to_array(self.policy.log_std) if self._has_log_std else None
+
+    def _inputs(self, observations: Observations, training: bool = False) -> Any:
+        if self.policy.training != training:
+            self.policy.set_training_mode(training)
+        tensors = map_parts(self._tensor, policy_input(observations, self.policy.observation_space))
+        return tensors.contiguous(memory_format=th.channels_last) if self._channels_last else tensors
+
+    def _tensor(self, array: np.ndarray) -> th.Tensor:
+        return th.as_tensor(array, device=self._device)
+
+    def _backward(self, outputs: Sequence[th.Tensor], derivatives: Sequence[np.ndarray]) -> None:
+        """Differentiate through ``outputs``: the actor's, and last the values."""
+        if not self._knows_critic:
+            self.optimizer.set_critic_parameters(_leaves(outputs[-1:]) - _leaves(outputs[:-1]))
+            self._knows_critic = True
+        for parameter in self.optimizer.parameters:
+            parameter.grad = None
+        live = [pair for pair in zip(outputs, derivatives, strict=True) if pair[0].requires_grad]
+        th.autograd.backward([output for output, _ in live], [self._tensor(d).view_as(output) for output, d in live])
+        self.optimizer.gather_gradients()
+
+
+def _leaves(outputs: Sequence[th.Tensor]) -> set[th.Tensor]:
+    """The parameters on which ``outputs`` depend."""
+    pending: list[Any] = [th.autograd.graph.get_gradient_edge(each).node for each in outputs if each.requires_grad]
+    seen = set(pending)
+    while pending:
+        sources = {node for node, _ in pending.pop().next_functions if node is not None} - seen
+        seen |= sources
+        pending += sources
+    return {node.variable for node in seen if hasattr(node, "variable")}
+
+
+class TorchEngine(AutogradEngine, NetworkEngine):
+    """A policy with any extractors and layers, which leaves the way from them to an action as SB3 has it."""
+
+    def values(self, observations: Observations, memory: Memory) -> np.ndarray:
+        with th.no_grad():
+            return to_array(self.policy.predict_values(self._inputs(observations))).ravel()
+
+    def _forward(self, observations: Observations, memory: Memory) -> tuple[Head, np.ndarray, Memory]:
+        with th.no_grad():
+            outputs, latent, values = self._networks(*self._features(self._inputs(observations)))
+        return self._head(outputs, latent), to_array(values).ravel(), None
+
+    def _actor(self, observations: Observations, state: Any, episode_start: Any) -> tuple[Head, Any]:
+        with th.no_grad():
+            return self._actor_head(self._features(self._inputs(observations))[0]), state
+
+    def _forward_for_training(self, batch: Batch) -> NetworkOutputs:
+        outputs, latent, values = self._unroll(batch)
+
+        def backward(d_outputs: np.ndarray, d_log_std: Any, d_values: np.ndarray) -> None:
+            if d_log_std is None:
+                self._backward([outputs, values], [d_outputs, d_values])
+            else:
+                self._backward([outputs, self.policy.log_std, values], [d_outputs, d_log_std, d_values])
+
+        return NetworkOutputs(self._head(outputs, latent), to_array(values).ravel(), backward)
+
+    def _unroll(self, batch: Batch) -> tuple[th.Tensor, th.Tensor, th.Tensor]:
+        outputs, latent, values = self._networks(*self._features(self._inputs(batch.observations, training=True)))
+        if batch.tails:
+            values = th.cat([values, self.policy.predict_values(self._inputs(batch.tails.observations))])
+        return outputs, latent, values
+
+    def _features(self, inputs: Any) -> tuple[Any, Any]:
+        """The actor's features and the critic's."""
+        features: Any = self.policy.extract_features(inputs)
+        return (features, features) if self.policy.share_features_extractor else features
+
+    def _networks(self, actor_features: Any, critic_features: Any) -> tuple[th.Tensor, th.Tensor, th.Tensor]:
+        extractor = self.policy.mlp_extractor
+        if actor_features is critic_features:
+            latent, critic_latent = extractor(actor_features)
+        else:
+            latent, critic_latent = extractor.forward_actor(actor_features), extractor.forward_critic(critic_features)
+        return self.policy.action_net(latent), latent, self.policy.value_net(critic_latent)
+
+    def _actor_head(self, features: th.Tensor) -> Head:
+        latent = self.policy.mlp_extractor.forward_actor(features)
+        return self._head(self.policy.action_net(latent), latent)
+
+    def _head(self, outputs: th.Tensor, latent: th.Tensor) -> Head:
+        return Head(to_array(outputs), to_array(latent) if self.distribution.uses_latent else None, self.log_std())
+
+
+class CustomPolicyEngine(AutogradEngine):
+    """A policy with its own distribution or ``forward``, called through the methods that stock A2C calls."""
+
+    def reset_noise(self, n_envs: int, noise: Noise) -> None:
+        with th.no_grad():
+            self.policy.reset_noise(n_envs)
+        drawn = vars(self.policy.action_dist)
+        noise.exploration = {name: drawn[name] for name in ("exploration_mat", "exploration_matrices") if name in drawn}
+
+    def act(
+        self, observations: Observations, memory: Memory, masks: np.ndarray | None, noise: Noise
+    ) -> tuple[np.ndarray, np.ndarray, np.ndarray, Memory]:
+        if noise.exploration:
+            vars(self.policy.action_dist).update(noise.exploration)
+        with th.no_grad():
+            actions, values, log_probs = self.policy(self._inputs(observations))
+        return actions.numpy(force=True), to_array(values).ravel(), to_array(log_probs).ravel(), None
+
+    values = TorchEngine.values  # type: ignore[assignment]
+
+    def evaluate(self, batch: Batch) -> Evaluation:
+        actions = self._tensor(batch.actions)
+        actions = actions.float() if self.policy.action_space.shape else actions.long().flatten()
+        values, log_probs, entropies = self.policy.evaluate_actions(self._inputs(batch.observations, True), actions)
+        if batch.tails:
+            tail_values = self.policy.predict_values(self._inputs(batch.tails.observations))
+            values = th.cat([values.flatten(), tail_values.flatten()])
+        outputs = [log_probs, -log_probs if entropies is None else entropies, values]
+        flat = [to_array(output).ravel() for output in outputs]
+        return Evaluation(flat[0], flat[1], flat[2], lambda *derivatives: self._backward(outputs, derivatives))

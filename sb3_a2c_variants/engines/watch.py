@@ -1,0 +1,34 @@
+"""Noticing, in a microsecond or two, that a policy or an optimizer is no longer what an engine was built on."""
+
+from collections.abc import Sequence
+from operator import attrgetter
+from typing import Any
+
+import torch as th
+
+_requires_grad = attrgetter("requires_grad")
+
+
+class Watch:
+    """
+    :param dictionaries: Each must keep its keys and values.
+    :param tensors: Each must keep its memory, and stay frozen or not.
+    :param namespaces: Each must gain no key, as it would if a method were replaced on an instance.
+    """
+
+    def __init__(
+        self, dictionaries: Sequence[Any], tensors: Sequence[th.Tensor] = (), namespaces: Sequence[Any] = ()
+    ) -> None:
+        self._dictionaries, self._tensors, self._namespaces = list(dictionaries), tensors, namespaces
+        self._copies = [dict(dictionary) for dictionary in dictionaries]
+        self._marks = self._read_marks()
+
+    def unchanged(self) -> bool:
+        try:
+            return self._dictionaries == self._copies and self._read_marks() == self._marks
+        except RuntimeError:  # A tensor was replaced: identical objects are never compared, and tensors cannot be.
+            return False
+
+    def _read_marks(self) -> list[int]:
+        tensors = self._tensors
+        return [*map(th.Tensor.data_ptr, tensors), *map(_requires_grad, tensors), *map(len, self._namespaces)]

@@ -1,0 +1,132 @@
+"""
+Stepping a user's ``VecEnv`` with checks, and without the deep copies that SB3 makes at every step.
+
+The user's objects stay in place and hold all the state. Only the way through them is ours.
+"""
+
+from collections.abc import Callable
+from copy import deepcopy
+from functools import partial
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecEnv, VecEnvWrapper, VecNormalize
+
+from sb3_a2c_variants.envs import normalizing
+from sb3_a2c_variants.envs.checks import Checks, Locate, Step, fitted
+from sb3_a2c_variants.envs.remote import call_on_each
+from sb3_a2c_variants.inheritance import own_method
+from sb3_a2c_variants.spaces import Observations, parts
+
+IMMUTABLE = (float, int, str, np.generic, type(None))
+
+
+class Stepper:
+    """Gives what ``env.reset()`` and ``env.step()`` give, checked. Rewards are float32 and dones boolean."""
+
+    def __init__(self, env: VecEnv, locate: Locate) -> None:
+        self.env, self._locate = env, locate
+        self._step_wait, self.reset = self._ways_through(env, checked=True)
+        self._checks_after_own_step = Checks(env, locate) if own_method(env, VecEnv, "step") else None
+
+    def step(self, actions: np.ndarray) -> Step:
+        if self._checks_after_own_step:
+            result = _diverted(partial(self.env.step, actions), self.env, "step_wait", self._step_wait)
+            return self._checks_after_own_step.step(result)
+        self.env.step_async(actions)
+        return self._step_wait()
+
+    def _ways_through(self, env: VecEnv, checked: bool) -> tuple[Callable[[], Step], Callable[[], Observations]]:
+        """Our ``step_wait`` and ``reset`` for this layer and those under it."""
+        step_wait, reset = env.step_wait, env.reset
+        if isinstance(env, VecEnvWrapper):
+            # One NaN would spread through the statistics to every environment, so the check must come before them.
+            inner_step_wait, inner_reset = self._ways_through(env.venv, checked=isinstance(env, VecNormalize))
+            reset = partial(_diverted, reset, env.venv, "reset", inner_reset)
+            if (
+                isinstance(env, VecNormalize)
+                and not own_method(env, VecNormalize, "step_wait")
+                and normalizing.is_plain(env)
+            ):
+                return lambda: normalizing.normalize(env, inner_step_wait()), reset
+            step_wait = partial(_diverted, step_wait, env.venv, "step_wait", inner_step_wait)
+        elif isinstance(env, DummyVecEnv) and not own_method(
+            env, DummyVecEnv, "step_wait", "_save_obs", "_obs_from_buf"
+        ):
+            loop = _DummyLoop(env, self._locate)
+            step_wait, reset = loop.step_wait, partial(_diverted, reset, env, "_save_obs", loop.save_at_reset)
+        elif isinstance(env, DummyVecEnv | SubprocVecEnv):
+            call_on_each(env, _keep_last_observations)
+        if not checked:
+            return step_wait, reset
+        checks = Checks(env, self._locate)
+        return lambda: checks.step(step_wait()), lambda: checks.observations(reset())
+
+
+class _DummyLoop:
+    """``DummyVecEnv.step_wait``, but it refuses a wrong shape, and copies a last observation before the reset."""
+
+    def __init__(self, env: DummyVecEnv, locate: Locate) -> None:
+        self._env, self._locate = env, locate
+        self._layout = [
+            (key, (env.num_envs, *part.shape), part.dtype) for key, part in parts(env.observation_space).items()
+        ]
+        self._shapes = {key: shape[1:] for key, shape, _ in self._layout}
+        self._is_dict = None not in self._shapes
+
+    def step_wait(self) -> Step:
+        vec_env, shape = self._env, self._shapes.get(None)
+        if self._is_dict:
+            observations: Any = {key: np.empty(batch_shape, dtype) for key, batch_shape, dtype in self._layout}
+        else:
+            observations = np.empty(*self._layout[0][1:])
+        actions, infos = vec_env.actions, []
+        rewards, dones = np.empty(vec_env.num_envs, np.float32), np.zeros(vec_env.num_envs, bool)
+        for index, env in enumerate(vec_env.envs):
+            observation, rewards[index], terminated, truncated, info = env.step(actions[index])
+            info = {k: v if isinstance(v, IMMUTABLE) else deepcopy(v) for k, v in info.items()} if info else {}
+            info["TimeLimit.truncated"] = truncated and not terminated
+            if terminated or truncated:
+                dones[index] = True
+                info["terminal_observation"] = deepcopy(observation)
+                observation, vec_env.reset_infos[index] = env.reset()
+            infos.append(info)
+            if type(observation) is np.ndarray and observation.shape == shape:
+                observations[index] = observation
+            else:
+                self._save(observations if self._is_dict else {None: observations}, index, observation)
+        return observations, rewards, dones, infos
+
+    def save_at_reset(self, index: int, observation: Any) -> None:
+        self._save(self._env.buf_obs, index, observation)
+
+    def _save(self, batches: Any, index: int, observation: Any) -> None:
+        for key, shape in self._shapes.items():
+            array = np.asarray(observation if key is None else observation[key])
+            batches[key][index] = array if array.shape == shape else fitted(array, shape, lambda: self._locate(index))
+
+
+def _diverted(call: Callable[[], Any], env: VecEnv, method: str, replacement: Callable[..., Any]) -> Any:
+    """Make ``call`` with a method of ``env`` replaced, for no longer than it lasts."""
+    namespace = vars(env)
+    earlier = namespace.get(method)
+    namespace[method] = replacement
+    try:
+        return call()
+    finally:
+        if earlier is None:
+            del namespace[method]
+        else:
+            namespace[method] = earlier
+
+
+def _keep_last_observations(env: gym.Env) -> None:
+    """An environment that reuses its array would overwrite an episode's last observation in the reset."""
+    if "step" not in vars(env):
+        vars(env)["step"] = partial(_step_and_keep_last, env)
+
+
+def _step_and_keep_last(env: gym.Env, action: Any) -> tuple[Any, ...]:
+    observation, reward, terminated, truncated, info = type(env).step(env, action)
+    return deepcopy(observation) if terminated or truncated else observation, reward, terminated, truncated, info
