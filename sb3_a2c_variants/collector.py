@@ -117,8 +117,8 @@ class Collector:
                 callback.update_locals(names)  # type: ignore[arg-type]
                 going_on = callback.on_step()
 
-            if ended := dones.nonzero()[0].tolist():
-                self._end_episodes(engine, buffer, ended, rewards, infos, memory)
+            if True in dones.tolist():  # Several times faster than dones.any().
+                self._end_episodes(engine, buffer, dones.nonzero()[0].tolist(), rewards, infos, memory)
             buffer.end_step(actions, rewards, values, log_probs)
             model._last_obs, model._last_episode_starts, model._memory = new_obs, dones, memory
         return bool(going_on)

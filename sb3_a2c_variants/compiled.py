@@ -4,6 +4,7 @@ import hashlib
 import sys
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -22,25 +23,30 @@ _OPTIONS: dict[str, Any] = {
 
 def _digest_of_kernel_sources() -> str:
     sources = (path.read_bytes() for path in sorted(Path(__file__).parent.rglob("*.py")))
-    return hashlib.sha256(b"".join(source for source in sources if b"@kernel" in source)).hexdigest()[:12]
+    return hashlib.sha256(b"".join(source for source in sources if b"compiled import" in source)).hexdigest()[:12]
 
 
 _DIGEST = _digest_of_kernel_sources()
 
 
-def kernel(function: Function) -> Function:
-    """Compile ``function`` on its first call, once for an installation. Mark it with ``@kernel``."""
+def kernel(function: Function, allocates: bool = True) -> Function:
+    """Compile ``function`` on its first call, once for an installation."""
     # Numba names its cache files after the function, and would miss an edit to a callee in another file.
     function.__qualname__ += f"_{_DIGEST}"
-    dispatcher = numba.njit(**_OPTIONS)(function)
+    dispatcher = numba.njit(**_OPTIONS, _nrt=allocates)(function)
     with suppress(RuntimeError):  # Neither the install folder nor the user's cache folder can be written.
         dispatcher.enable_caching()
     return dispatcher
 
 
-def subkernel(function: Function) -> Function:
+def subkernel(function: Function, allocates: bool = True) -> Function:
     """Compile a function that only kernels call. It is cached as part of them."""
-    return numba.njit(**_OPTIONS, no_cpython_wrapper=True)(function)
+    return numba.njit(**_OPTIONS, _nrt=allocates, no_cpython_wrapper=True)(function)
+
+
+# For functions that make no array. Numba then counts no references to views, which is half a small layer's time.
+lean_kernel = partial(kernel, allocates=False)
+lean_subkernel = partial(subkernel, allocates=False)
 
 
 class _CompileNotice(event.Listener):

@@ -1,6 +1,7 @@
 """One update's gradient, top to bottom: a fresh forward pass, the objective, and the backward pass."""
 
-from typing import TYPE_CHECKING, NamedTuple
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -17,7 +18,8 @@ if TYPE_CHECKING:
 BATCH_SIZE_SMOOTHING = 0.1
 
 
-class Gradient(NamedTuple):
+@dataclass(slots=True)
+class Gradient:
     """What is known of a gradient that now waits in the engine's optimizer."""
 
     policy_loss: float

@@ -3,7 +3,7 @@
 import numpy as np
 from torch import nn
 
-from sb3_a2c_variants.compiled import subkernel
+from sb3_a2c_variants.compiled import lean_subkernel
 
 IDENTITY, TANH, RELU, LEAKY_RELU, ELU, SIGMOID, SILU, GELU = range(8)
 
@@ -29,7 +29,7 @@ def activation_code(module: nn.Module) -> int | None:
     return code if all(getattr(module, name) == value for name, value in settings.items()) else None
 
 
-@subkernel
+@lean_subkernel
 def activate(code: int, units: np.ndarray, slopes: np.ndarray) -> None:
     """Apply the activation to the flat array ``units``, and keep its derivative in ``slopes``."""
     if code == TANH:
@@ -59,7 +59,7 @@ def activate(code: int, units: np.ndarray, slopes: np.ndarray) -> None:
             units[j], slopes[j] = units[j] * slope, slope
 
 
-@subkernel
+@lean_subkernel
 def _tanh(x: np.float32) -> np.float32:
     """A rational function fitted to a relative error of 2e-8. The C library's tanh is a slow scalar call."""
     x = f32(9) if x > f32(9) else f32(-9) if x < f32(-9) else x
@@ -69,14 +69,14 @@ def _tanh(x: np.float32) -> np.float32:
     return x * above / below
 
 
-@subkernel
+@lean_subkernel
 def _expm1(x: np.float32) -> np.float32:
     """exp(x) - 1 for x <= 0."""
     t = _tanh(HALF * x)
     return TWO * t / (ONE - t)
 
 
-@subkernel
+@lean_subkernel
 def _normal(x: np.float32) -> tuple[np.float32, np.float32]:
     """The standard normal density and distribution function (Abramowitz and Stegun 26.2.17, error 8e-8)."""
     density = f32(0.39894228) * (ONE + _expm1(-HALF * x * x)) if x * x < f32(36) else ZERO

@@ -119,12 +119,8 @@ class Engine(ABC):
         return (actions if actions.dtype.kind == "f" else self.to_env(actions)), state
 
 
-class NetworkOutputs(NamedTuple):
-    """``backward`` takes the derivatives by ``head.outputs``, ``head.log_std`` and ``values``."""
-
-    head: Head
-    values: np.ndarray
-    backward: Callable[[np.ndarray, Any, np.ndarray], None]
+NetworkOutputs = tuple[Head, np.ndarray, Callable[[np.ndarray, Any, np.ndarray], None]]
+"""The head, the values, and a backward pass from the derivatives by ``head.outputs``, ``head.log_std`` and those."""
 
 
 class NetworkEngine(Engine):

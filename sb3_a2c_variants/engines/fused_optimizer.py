@@ -9,7 +9,7 @@ from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.sb2_compat.rmsprop_tf_like import RMSpropTFLike
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
-from sb3_a2c_variants.compiled import kernel, subkernel
+from sb3_a2c_variants.compiled import lean_kernel, lean_subkernel
 from sb3_a2c_variants.engines.optimizer import Optimizer
 from sb3_a2c_variants.engines.watch import Watch
 
@@ -18,6 +18,8 @@ IDLE, ACTOR, CRITIC = range(3)
 f32 = np.float32
 # A dead unit's averages would decay into subnormal numbers, on which many processors are very slow.
 TINY = f32(1e-36)
+# Each parameter starts on a cache line, so that no SIMD load straddles two.
+LINE = 16
 
 
 class Rule(NamedTuple):
@@ -60,13 +62,14 @@ class FusedOptimizer(Optimizer):
     def __init__(self, policy: BasePolicy) -> None:
         super().__init__(policy)
         self._rule = RULES[type(self.stock)]
-        self._bounds = np.cumsum([0, *(parameter.numel() for parameter in self.parameters)], dtype=np.int64)
+        padded_sizes = [-(-parameter.numel() // LINE) * LINE for parameter in self.parameters]
+        self._bounds = np.cumsum([0, *padded_sizes], dtype=np.int64)
         size, tables = int(self._bounds[-1]), 1 + len(self._rule.averages)
-        self._state = np.zeros(tables * size + len(self.parameters), np.float32)
+        self._state = _aligned_zeros(tables * size + len(self.parameters))
         self._tables, self._steps = self._state[: tables * size].reshape(tables, size), self._state[tables * size :]
         self._tables[1] = self._rule.first_average
         self._bytes = self._state.data.cast("B")
-        self.weights, self.gradients = self._tables[0], np.zeros(size, np.float32)
+        self.weights, self.gradients = self._tables[0], _aligned_zeros(size)
         self._own_roles = np.full(len(self.parameters), ACTOR, np.int64)
         self._roles = self._own_roles.copy()
         self._gradient_views = [self._view(self.gradients, index) for index in range(len(self.parameters))]
@@ -122,7 +125,8 @@ class FusedOptimizer(Optimizer):
         self._bytes[:] = source
 
     def _view(self, flat: np.ndarray, index: int) -> th.Tensor:
-        return th.from_numpy(flat[self._bounds[index] : self._bounds[index + 1]].reshape(self.parameters[index].shape))
+        parameter, start = self.parameters[index], self._bounds[index]
+        return th.from_numpy(flat[start : start + parameter.numel()].reshape(parameter.shape))
 
     def _bind(self, index: int) -> None:
         parameter = self.parameters[index]
@@ -135,7 +139,13 @@ class FusedOptimizer(Optimizer):
             state[name] = view.copy_(th.as_tensor(state[name])) if name in state else view
 
 
-@kernel
+def _aligned_zeros(size: int) -> np.ndarray:
+    zeros = np.zeros(size + LINE, np.float32)
+    start = -zeros.ctypes.data // zeros.itemsize % LINE
+    return zeros[start : start + size]
+
+
+@lean_kernel
 def _step(
     rule: int,
     tables: np.ndarray,
@@ -166,7 +176,7 @@ def _step(
     return norm
 
 
-@subkernel
+@lean_subkernel
 def _update(
     rule: int,
     tables: np.ndarray,
@@ -202,6 +212,6 @@ def _update(
             weights[j] -= f32(rate) * g / (np.sqrt(square + inside) + outside)
 
 
-@subkernel
+@lean_subkernel
 def _flushed(x: np.float32) -> np.float32:
     return x if abs(x) > TINY else f32(0)

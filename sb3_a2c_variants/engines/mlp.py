@@ -1,9 +1,11 @@
 """A stack of linear layers whose weights and gradients live in flat arrays: its forward and backward pass."""
 
+from functools import partial
+
 import numpy as np
 from torch import nn
 
-from sb3_a2c_variants.compiled import kernel
+from sb3_a2c_variants.compiled import lean_kernel, lean_subkernel, subkernel
 from sb3_a2c_variants.engines.activations import activate
 from sb3_a2c_variants.engines.fused_optimizer import FusedOptimizer
 
@@ -26,28 +28,63 @@ class Mlp:
             )
             units += fan_out
         self.layers = np.array(rows, dtype=np.int64)
-        _, _, self._latent_dim, self._output_dim, _, self._hidden_units = rows[-1]
-        self._weights, self._gradients = optimizer.weights, optimizer.gradients
+        _, _, self._latent_dim, self.output_dim, _, self.hidden_units = rows[-1]
+        self.weights, self._gradients = optimizer.weights, optimizer.gradients
 
     def forward(self, inputs: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The outputs, and the hidden units with their slopes, which ``backward`` needs."""
-        outputs = np.empty((len(inputs), self._output_dim), np.float32)
-        hidden = np.empty((2, len(inputs) * self._hidden_units), np.float32)
-        _forward(self._weights, self.layers, inputs, hidden, outputs)
+        outputs = np.empty((len(inputs), self.output_dim), np.float32)
+        hidden = np.empty((2, len(inputs) * self.hidden_units), np.float32)
+        _forward(self.weights, self.layers, inputs, hidden, outputs)
         return outputs, hidden
 
     def latent(self, inputs: np.ndarray, hidden: np.ndarray) -> np.ndarray:
         """The input of the last layer."""
-        if not self._hidden_units:
+        if not self.hidden_units:
             return inputs
-        return hidden[0, -len(inputs) * self._latent_dim :].reshape(len(inputs), -1)
+        rows = len(inputs)
+        return hidden[0, rows * (self.hidden_units - self._latent_dim) : rows * self.hidden_units].reshape(rows, -1)
 
     def backward(self, inputs: np.ndarray, hidden: np.ndarray, d_outputs: np.ndarray) -> None:
-        """Write the gradient of every layer."""
-        _backward(self._weights, self._gradients, self.layers, inputs, hidden, d_outputs)
+        """Write the gradient of every layer. This uses up ``hidden``."""
+        _backward(self.weights, self._gradients, self.layers, inputs, hidden, d_outputs)
 
 
-@kernel
+class ActingPass:
+    """
+    The actor and the critic in one call, for a fixed number of rows. In acting, each call and each array counts.
+
+    :ivar outputs: The actor's, as is ``hidden``. The next call overwrites both.
+    """
+
+    def __init__(self, actor: Mlp, critic: Mlp, rows: int) -> None:
+        self.rows, self.outputs = rows, np.empty((rows, actor.output_dim), np.float32)
+        self.hidden = np.empty((2, rows * max(actor.hidden_units, critic.hidden_units)), np.float32)
+        self._run = partial(_forward_both, actor.weights, actor.layers, critic.layers, self.hidden, self.outputs)
+
+    def __call__(self, inputs: np.ndarray) -> np.ndarray:
+        """Return the values."""
+        values = np.empty(self.rows, np.float32)
+        self._run(inputs, values)
+        return values
+
+
+@lean_kernel
+def _forward_both(
+    weights: np.ndarray,
+    actor: np.ndarray,
+    critic: np.ndarray,
+    hidden: np.ndarray,
+    outputs: np.ndarray,
+    inputs: np.ndarray,
+    values: np.ndarray,
+) -> None:
+    assert len(inputs) == len(values)
+    _forward(weights, critic, inputs, hidden, values.reshape((len(values), 1)))
+    _forward(weights, actor, inputs, hidden, outputs)
+
+
+@lean_kernel
 def _forward(
     weights: np.ndarray, layers: np.ndarray, inputs: np.ndarray, hidden: np.ndarray, outputs: np.ndarray
 ) -> None:
@@ -59,16 +96,31 @@ def _forward(
         weight = weights[layer[WEIGHT] : layer[WEIGHT] + fan_out * fan_in].reshape((fan_out, fan_in))
         bias = weights[layer[BIAS] : layer[BIAS] + fan_out]
         y = outputs if is_last else hidden[0, start:stop].reshape((rows, fan_out))
-        np.dot(x, weight.T, y)  # It checks the shapes.
-        for row in range(rows):
-            for j in range(fan_out):
-                y[row, j] += bias[j]
+        _affine(x, weight, bias, y)
         if not is_last:
             activate(layer[ACTIVATION], hidden[0, start:stop], hidden[1, start:stop])
         x = y
 
 
-@kernel
+@lean_subkernel
+def _affine(x: np.ndarray, weight: np.ndarray, bias: np.ndarray, y: np.ndarray) -> None:
+    """y = x @ weight.T + bias"""
+    fan_out, fan_in = weight.shape
+    assert x.shape[1] == fan_in
+    if len(x) == 1:  # A call to BLAS takes longer than one row does.
+        for j in range(fan_out):
+            total = bias[j]
+            for k in range(fan_in):
+                total += x[0, k] * weight[j, k]
+            y[0, j] = total
+        return
+    _multiply(x, weight.T, y)
+    for row in range(len(x)):
+        for j in range(fan_out):
+            y[row, j] += bias[j]
+
+
+@lean_kernel
 def _backward(
     weights: np.ndarray,
     gradients: np.ndarray,
@@ -84,7 +136,7 @@ def _backward(
         start, stop = rows * (layer[UNITS] - fan_in), rows * layer[UNITS]
         first, last = layer[WEIGHT], layer[WEIGHT] + fan_out * fan_in
         x = hidden[0, start:stop].reshape((rows, fan_in)) if index > 0 else inputs
-        np.dot(d_y.T, x, gradients[first:last].reshape((fan_out, fan_in)))
+        _multiply(d_y.T, x, gradients[first:last].reshape((fan_out, fan_in)))
         d_bias = gradients[layer[BIAS] : layer[BIAS] + fan_out]
         for j in range(fan_out):
             d_bias[j] = 0
@@ -92,9 +144,14 @@ def _backward(
             for j in range(fan_out):
                 d_bias[j] += d_y[row, j]
         if index > 0:
-            d_units, slopes = np.empty(rows * fan_in, np.float32), hidden[1, start:stop]
-            d_x = d_units.reshape((rows, fan_in))
-            np.dot(d_y, weights[first:last].reshape((fan_out, fan_in)), d_x)
+            # These units are not needed again, so their derivatives take their place.
+            d_units, slopes = hidden[0, start:stop], hidden[1, start:stop]
+            _multiply(d_y, weights[first:last].reshape((fan_out, fan_in)), x)
             for j in range(len(d_units)):
                 d_units[j] *= slopes[j]
-            d_y = d_x
+            d_y = x
+
+
+@subkernel
+def _multiply(left: np.ndarray, right: np.ndarray, out: np.ndarray) -> None:
+    np.dot(left, right, out)  # BLAS, after a check of the shapes.

@@ -13,7 +13,7 @@ from sb3_a2c_variants.engines.base import Batch, Memory, NetworkEngine, NetworkO
 from sb3_a2c_variants.engines.distributions import Distribution, Head
 from sb3_a2c_variants.engines.features import feature_encoder
 from sb3_a2c_variants.engines.fused_optimizer import FusedOptimizer, why_not_fused
-from sb3_a2c_variants.engines.mlp import Mlp
+from sb3_a2c_variants.engines.mlp import ActingPass, Mlp
 from sb3_a2c_variants.spaces import Observations
 
 POLICIES = (ActorCriticPolicy, MultiInputActorCriticPolicy)
@@ -33,6 +33,7 @@ class NumbaEngine(NetworkEngine):
         actor, critic = _towers(policy)
         self._actor_net, self._critic_net = Mlp(_layers(actor), self.optimizer), Mlp(_layers(critic), self.optimizer)
         self.optimizer.set_critic_parameters({parameter for module in critic for parameter in module.parameters()})
+        self._acting = ActingPass(self._actor_net, self._critic_net, 1)
         self._log_std = self._d_log_std = None
         if hasattr(policy, "log_std"):
             self._log_std = policy.log_std.detach().numpy()
@@ -50,8 +51,12 @@ class NumbaEngine(NetworkEngine):
         return Head(outputs, latent, self._log_std), hidden
 
     def _forward(self, observations: Observations, memory: Memory) -> tuple[Head, np.ndarray, Memory]:
-        features = self._features(observations)
-        return self._head(features)[0], self._critic_net.forward(features)[0].ravel(), None
+        features, acting = self._features(observations), self._acting
+        if acting.rows != len(features):
+            acting = self._acting = ActingPass(self._actor_net, self._critic_net, len(features))
+        values = acting(features)
+        latent = self._actor_net.latent(features, acting.hidden) if self.distribution.uses_latent else None
+        return Head(acting.outputs, latent, self._log_std), values, None
 
     def _actor(self, observations: Observations, state: Any, episode_start: Any) -> tuple[Head, Any]:
         return self._head(self._features(observations))[0], state
@@ -69,7 +74,7 @@ class NumbaEngine(NetworkEngine):
             if self._d_log_std is not None:
                 self._d_log_std[:] = d_log_std
 
-        return NetworkOutputs(head, values.ravel(), backward)
+        return head, values.ravel(), backward
 
 
 def why_not_numba(policy: ActorCriticPolicy) -> str | None:

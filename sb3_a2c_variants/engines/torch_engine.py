@@ -91,7 +91,7 @@ class TorchEngine(AutogradEngine, NetworkEngine):
             else:
                 self._backward([outputs, self.policy.log_std, values], [d_outputs, d_log_std, d_values])
 
-        return NetworkOutputs(self._head(outputs, latent), to_array(values).ravel(), backward)
+        return self._head(outputs, latent), to_array(values).ravel(), backward
 
     def _unroll(self, batch: Batch) -> tuple[th.Tensor, th.Tensor, th.Tensor]:
         outputs, latent, values = self._networks(*self._features(self._inputs(batch.observations, training=True)))

@@ -7,7 +7,7 @@ from gymnasium import spaces
 from stable_baselines3.common.running_mean_std import RunningMeanStd
 from stable_baselines3.common.vec_env import VecNormalize
 
-from sb3_a2c_variants.compiled import kernel
+from sb3_a2c_variants.compiled import lean_kernel
 from sb3_a2c_variants.envs.checks import Step
 
 
@@ -54,7 +54,7 @@ def _scaled(
     return out
 
 
-@kernel
+@lean_kernel
 def _add_batch(mean: np.ndarray, var: np.ndarray, count: float, batch: np.ndarray) -> None:
     """Welford's update, a row at a time."""
     assert len(mean) == len(var) == batch.shape[1]
@@ -66,7 +66,7 @@ def _add_batch(mean: np.ndarray, var: np.ndarray, count: float, batch: np.ndarra
             var[j] = (1 - share) * (var[j] + share * gap * gap)
 
 
-@kernel
+@lean_kernel
 def _scale(
     batch: np.ndarray, mean: np.ndarray, var: np.ndarray, centre: bool, epsilon: float, clip: float, out: np.ndarray
 ) -> None:

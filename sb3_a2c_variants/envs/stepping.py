@@ -13,8 +13,9 @@ import gymnasium as gym
 import numpy as np
 from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecEnv, VecEnvWrapper, VecNormalize
 
+from sb3_a2c_variants.compiled import lean_kernel
 from sb3_a2c_variants.envs import normalizing
-from sb3_a2c_variants.envs.checks import Checks, Locate, Step, fitted
+from sb3_a2c_variants.envs.checks import Checks, Locate, Step, all_finite, fitted
 from sb3_a2c_variants.envs.remote import call_on_each
 from sb3_a2c_variants.inheritance import own_method
 from sb3_a2c_variants.spaces import Observations, parts
@@ -54,8 +55,8 @@ class Stepper:
         elif isinstance(env, DummyVecEnv) and not own_method(
             env, DummyVecEnv, "step_wait", "_save_obs", "_obs_from_buf"
         ):
-            loop = _DummyLoop(env, self._locate)
-            step_wait, reset = loop.step_wait, partial(_diverted, reset, env, "_save_obs", loop.save_at_reset)
+            loop = _DummyLoop(env, self._locate, checked)
+            return loop.step_wait, loop.reset
         elif isinstance(env, DummyVecEnv | SubprocVecEnv):
             call_on_each(env, _keep_last_observations)
         if not checked:
@@ -67,28 +68,30 @@ class Stepper:
 class _DummyLoop:
     """``DummyVecEnv.step_wait``, but it refuses a wrong shape, and copies a last observation before the reset."""
 
-    def __init__(self, env: DummyVecEnv, locate: Locate) -> None:
-        self._env, self._locate = env, locate
-        self._layout = [
-            (key, (env.num_envs, *part.shape), part.dtype) for key, part in parts(env.observation_space).items()
-        ]
-        self._shapes = {key: shape[1:] for key, shape, _ in self._layout}
-        self._is_dict = None not in self._shapes
+    def __init__(self, env: DummyVecEnv, locate: Locate, checked: bool) -> None:
+        self._env, self._locate, self._stock_reset = env, locate, env.reset
+        self._checks = Checks(env, locate) if checked else None
+        self._parts = parts(env.observation_space)
+        self._shapes = {key: part.shape for key, part in self._parts.items()}
+        self._shape = self._shapes.get(None)
+        self._is_dict, self._is_float32 = self._shape is None, env.observation_space.dtype == np.float32
+        # Copying is the quickest way to a small new array.
+        self._no_rewards, self._no_dones = np.zeros(env.num_envs, np.float32), np.zeros(env.num_envs, bool)
+        if self._is_dict:
+            self._empty_batch: Callable[[], Observations] = self._empty_dict
+        else:
+            self._empty_batch = partial(np.empty, (env.num_envs, *self._shape), env.observation_space.dtype)
 
     def step_wait(self) -> Step:
-        vec_env, shape = self._env, self._shapes.get(None)
-        if self._is_dict:
-            observations: Any = {key: np.empty(batch_shape, dtype) for key, batch_shape, dtype in self._layout}
-        else:
-            observations = np.empty(*self._layout[0][1:])
-        actions, infos = vec_env.actions, []
-        rewards, dones = np.empty(vec_env.num_envs, np.float32), np.zeros(vec_env.num_envs, bool)
+        vec_env, shape, observations, infos = self._env, self._shape, self._empty_batch(), []
+        actions, needs_full_check = vec_env.actions, not self._is_float32
+        rewards, dones = self._no_rewards.copy(), self._no_dones.copy()
         for index, env in enumerate(vec_env.envs):
             observation, rewards[index], terminated, truncated, info = env.step(actions[index])
             info = {k: v if isinstance(v, IMMUTABLE) else deepcopy(v) for k, v in info.items()} if info else {}
             info["TimeLimit.truncated"] = truncated and not terminated
             if terminated or truncated:
-                dones[index] = True
+                dones[index] = needs_full_check = True
                 info["terminal_observation"] = deepcopy(observation)
                 observation, vec_env.reset_infos[index] = env.reset()
             infos.append(info)
@@ -96,15 +99,26 @@ class _DummyLoop:
                 observations[index] = observation
             else:
                 self._save(observations if self._is_dict else {None: observations}, index, observation)
+        if self._checks and (needs_full_check or not _both_finite(observations.ravel(), rewards)):
+            return self._checks.step((observations, rewards, dones, infos))
         return observations, rewards, dones, infos
 
-    def save_at_reset(self, index: int, observation: Any) -> None:
-        self._save(self._env.buf_obs, index, observation)
+    def reset(self) -> Observations:
+        observations = _diverted(self._stock_reset, self._env, "_save_obs", partial(self._save, self._env.buf_obs))
+        return self._checks.observations(observations) if self._checks else observations
+
+    def _empty_dict(self) -> Observations:
+        return {key: np.empty((self._env.num_envs, *part.shape), part.dtype) for key, part in self._parts.items()}
 
     def _save(self, batches: Any, index: int, observation: Any) -> None:
         for key, shape in self._shapes.items():
             array = np.asarray(observation if key is None else observation[key])
             batches[key][index] = array if array.shape == shape else fitted(array, shape, lambda: self._locate(index))
+
+
+@lean_kernel
+def _both_finite(observations: np.ndarray, rewards: np.ndarray) -> bool:
+    return all_finite(observations) and all_finite(rewards)
 
 
 def _diverted(call: Callable[[], Any], env: VecEnv, method: str, replacement: Callable[..., Any]) -> Any:

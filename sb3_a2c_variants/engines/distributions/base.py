@@ -2,14 +2,16 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
 from sb3_a2c_variants.engines.noise import Noise
 
 
-class Head(NamedTuple):
+@dataclass(slots=True)
+class Head:
     """
     What the actor network gives, as contiguous float32 arrays.
 

@@ -5,7 +5,7 @@ import math
 import numpy as np
 from gymnasium import spaces
 
-from sb3_a2c_variants.compiled import kernel, subkernel
+from sb3_a2c_variants.compiled import lean_kernel, lean_subkernel
 from sb3_a2c_variants.engines.distributions.base import Backward, Distribution, Head
 from sb3_a2c_variants.engines.noise import Noise
 from sb3_a2c_variants.spaces import choice_bounds
@@ -19,10 +19,11 @@ class Categorical(Distribution):
 
     def __init__(self, space: spaces.Space) -> None:
         self._bounds = choice_bounds(space)
-        self._shape = space.shape or ()
+        self._dimensions, self._is_scalar = len(self._bounds) - 1, not space.shape
+        self._odds = np.empty(self._bounds[-1], np.float32)  # The kernels' scratch space.
 
     def sample(self, head: Head, masks: np.ndarray | None, noise: Noise) -> tuple[np.ndarray, np.ndarray]:
-        return self._choose(head.outputs, masks, noise.uniform(len(head.outputs) * (len(self._bounds) - 1)))
+        return self._choose(head.outputs, masks, noise.uniform(len(head.outputs) * self._dimensions))
 
     def mode(self, head: Head, masks: np.ndarray | None) -> np.ndarray:
         return self._choose(head.outputs, masks, GREEDY)[0]
@@ -33,7 +34,7 @@ class Categorical(Distribution):
         logits = head.outputs
         terms, slopes = np.empty((2, len(logits)), np.float32), np.empty((2, *logits.shape), np.float32)
         actions = np.ascontiguousarray(actions, np.int64)
-        _evaluate(logits, NO_MASKS if masks is None else masks, self._bounds, actions, terms, slopes)
+        _evaluate(logits, NO_MASKS if masks is None else masks, self._bounds, actions, self._odds, terms, slopes)
 
         def backward(d_log_probs: np.ndarray, d_entropies: np.ndarray) -> tuple[np.ndarray, None]:
             d_logits = np.empty(logits.shape, np.float32)
@@ -43,9 +44,10 @@ class Categorical(Distribution):
         return terms[0], terms[1], backward
 
     def _choose(self, logits: np.ndarray, masks: np.ndarray | None, draws: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        actions, log_probs = np.empty(len(logits) * (len(self._bounds) - 1), np.int64), np.empty(len(logits), "f")
-        _choose(logits, NO_MASKS if masks is None else masks, self._bounds, draws, actions, log_probs)
-        return (actions.reshape(len(logits), -1) if self._shape else actions), log_probs
+        rows = len(logits)
+        actions, log_probs = np.empty(rows * self._dimensions, np.int64), np.empty(rows, np.float32)
+        _choose(logits, NO_MASKS if masks is None else masks, self._bounds, draws, self._odds, actions, log_probs)
+        return (actions if self._is_scalar else actions.reshape(rows, -1)), log_probs
 
 
 class Bernoulli(Categorical):
@@ -72,7 +74,7 @@ def _pairs(logits: np.ndarray) -> np.ndarray:
     return pairs
 
 
-@subkernel
+@lean_subkernel
 def _softmax(
     logits: np.ndarray, masks: np.ndarray, row: int, start: int, stop: int, odds: np.ndarray
 ) -> tuple[int, float]:
@@ -90,19 +92,19 @@ def _softmax(
     return best, total
 
 
-@kernel
+@lean_kernel
 def _choose(
     logits: np.ndarray,
     masks: np.ndarray,
     bounds: np.ndarray,
     draws: np.ndarray,
+    odds: np.ndarray,
     actions: np.ndarray,
     log_probs: np.ndarray,
 ) -> None:
     """Sample by one uniform draw for each action, or take the likeliest if there are no draws."""
     assert logits.shape[1] == bounds[-1] and (len(masks) == 0 or masks.shape == logits.shape)
     dimensions = len(bounds) - 1
-    odds = np.empty(logits.shape[1], np.float32)
     for row in range(len(logits)):
         log_prob = 0.0
         for d in range(dimensions):
@@ -120,12 +122,13 @@ def _choose(
         log_probs[row] = log_prob
 
 
-@kernel
+@lean_kernel
 def _evaluate(
     logits: np.ndarray,
     masks: np.ndarray,
     bounds: np.ndarray,
     actions: np.ndarray,
+    odds: np.ndarray,
     terms: np.ndarray,
     slopes: np.ndarray,
 ) -> None:
@@ -137,7 +140,6 @@ def _evaluate(
     """
     assert logits.shape[1] == bounds[-1] and (len(masks) == 0 or masks.shape == logits.shape)
     assert actions.shape == (len(logits), len(bounds) - 1)
-    odds = np.empty(logits.shape[1], np.float32)
     for row in range(len(logits)):
         terms[0, row] = terms[1, row] = 0.0
         for d in range(len(bounds) - 1):
@@ -160,7 +162,7 @@ def _evaluate(
             terms[1, row] += log_total - mean_gap
 
 
-@kernel
+@lean_kernel
 def _chain(slopes: np.ndarray, d_log_probs: np.ndarray, d_entropies: np.ndarray, d_logits: np.ndarray) -> None:
     assert len(d_log_probs) == len(d_entropies) == len(d_logits)
     for row in range(d_logits.shape[0]):

@@ -6,7 +6,7 @@ import numpy as np
 from gymnasium import spaces
 from stable_baselines3.common.distributions import StateDependentNoiseDistribution
 
-from sb3_a2c_variants.compiled import kernel
+from sb3_a2c_variants.compiled import lean_kernel
 from sb3_a2c_variants.engines.distributions.base import Backward, Distribution, Head
 from sb3_a2c_variants.engines.noise import Noise
 
@@ -123,7 +123,7 @@ def _backward(
 # In these kernels ``stds`` has a row for each sample, or one row for all.
 
 
-@kernel
+@lean_kernel
 def _shift_and_scale(means: np.ndarray, stds: np.ndarray, draws: np.ndarray, actions: np.ndarray) -> None:
     rows, width = means.shape
     assert stds.shape == (1, width)
@@ -132,7 +132,7 @@ def _shift_and_scale(means: np.ndarray, stds: np.ndarray, draws: np.ndarray, act
             actions[row, j] = means[row, j] + stds[0, j] * draws[row * width + j]
 
 
-@kernel
+@lean_kernel
 def _fill_terms(means: np.ndarray, stds: np.ndarray, actions: np.ndarray, terms: np.ndarray) -> None:
     """With z = (a - mean) / std: log pi(a) = -z^2 / 2 - log(std * sqrt(2 pi)), H = 1 / 2 + log(std * sqrt(2 pi))."""
     assert actions.shape == means.shape and stds.shape[1] == means.shape[1]
@@ -146,7 +146,7 @@ def _fill_terms(means: np.ndarray, stds: np.ndarray, actions: np.ndarray, terms:
         terms[0, row], terms[1, row] = log_prob, entropy
 
 
-@kernel
+@lean_kernel
 def _fill_derivatives(
     means: np.ndarray,
     stds: np.ndarray,
