@@ -1,0 +1,14 @@
+name: Scores on RL Zoo's A2C settings
+description: With the same settings and budgets, does A2CVariant score as well as stock A2C?
+envs:
+  CartPole-v1:
+  Acrobot-v1:
+  MountainCarContinuous-v0:
+  LunarLander-v3:
+  Pendulum-v1:
+  MountainCar-v0:
+  HalfCheetah-v5: {seeds: 5}
+seeds: 10
+base: {preset: zoo-a2c}
+variants:
+  stock: {algorithm: A2C}

@@ -1,0 +1,86 @@
+"""Build a run's environments from its settings."""
+
+from collections.abc import Callable
+from functools import partial
+
+import gymnasium as gym
+from gymnasium.envs.registration import EnvSpec
+from stable_baselines3.common.env_util import make_vec_env
+from stable_baselines3.common.utils import set_random_seed
+from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecEnv, VecFrameStack, VecNormalize
+
+from sb3_a2c_variants.envs import VectorEnvAdapter
+from sb3_a2c_variants.study.errors import StudyError
+from sb3_a2c_variants.study.run_setup import Setup, wrappers
+from sb3_a2c_variants.study.sources import activate, import_home, resolve_class
+
+
+def env_spec(setup: Setup) -> EnvSpec:
+    """What ``gymnasium.make`` needs, for an id, ``module:Id``, ``module:Class`` or ``./file.py:Class``."""
+    activate(setup.files, setup.root)
+    reference = setup.settings["env"]
+    home, _, name = reference.rpartition(":")
+    if home and hasattr(import_home(home, setup.root), name) and name not in gym.registry:
+        return EnvSpec(name, entry_point=resolve_class(reference, gym.Env, setup.root))
+    return gym.spec(name)
+
+
+def training_env(setup: Setup, seed: int) -> VecEnv:
+    settings = setup.settings
+    env = make_envs(setup, settings["n_envs"], seed, settings.get("vectorize", "dummy"))
+    normalize = settings.get("normalize", False)
+    if normalize is False:
+        return env
+    # Rewards are scaled by the spread of the discounted return, so the discount is the algorithm's.
+    discount = {"gamma": settings["gamma"]} if "gamma" in settings else {}
+    return VecNormalize(env, **discount | ({} if normalize is True else normalize))
+
+
+def make_envs(setup: Setup, count: int, seed: int, vectorize: str) -> VecEnv:
+    """Environments seeded ``seed``, ``seed + 1``, ... that record their episodes' raw returns."""
+    settings = setup.settings
+    set_random_seed(seed)  # for an environment that draws from a global generator
+    if vectorize in ("gymnasium", "envpool"):
+        env = _batched(setup, count, seed, vectorize)
+    else:
+        env = make_vec_env(
+            partial(gym.make, env_spec(setup), settings.get("max_episode_steps"), **settings.get("env_kwargs", {})),
+            count,
+            seed,
+            wrapper_class=_wrap(setup),
+            vec_env_cls=SubprocVecEnv if vectorize == "subprocess" else DummyVecEnv,
+        )
+    return VecFrameStack(env, settings["frame_stack"]) if "frame_stack" in settings else env
+
+
+def _wrap(setup: Setup) -> Callable[[gym.Env], gym.Env]:
+    layers = [
+        partial(resolve_class(name, gym.Wrapper, setup.root, "gymnasium.wrappers"), **arguments)
+        for name, arguments in wrappers(setup.settings)
+    ]
+
+    def wrap(env: gym.Env) -> gym.Env:
+        for layer in layers:
+            env = layer(env)
+        return env
+
+    return wrap
+
+
+def _batched(setup: Setup, count: int, seed: int, vectorize: str) -> VecEnv:
+    settings = setup.settings
+    if settings.get("wrappers"):
+        raise StudyError(f"wrappers act on single environments, which `vectorize: {vectorize}` has not. Use `dummy`.")
+    arguments = dict(settings.get("env_kwargs", {}))
+    if "max_episode_steps" in settings:
+        arguments["max_episode_steps"] = settings["max_episode_steps"]
+    if vectorize == "envpool":
+        import envpool
+
+        # One thread: the study's other runs have the other cores.
+        batch = envpool.make_gymnasium(settings["env"], num_envs=count, **{"num_threads": 1} | arguments)
+    else:
+        batch = gym.make_vec(env_spec(setup), count, **arguments)
+    env = VectorEnvAdapter(batch)
+    env.seed(seed)
+    return env

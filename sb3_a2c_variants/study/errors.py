@@ -1,0 +1,40 @@
+"""The error that a study's author can mend, with its place in the file."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+
+class Key(str):
+    """A mapping key that remembers where it was written, through every merge of settings."""
+
+    place: str
+
+
+class StudyError(ValueError):
+    """Something is wrong with a study, a preset or a results folder.
+
+    :param message: the cause and the remedy
+    :param key: the key at fault; if it was read from a file, the message starts with its place
+    """
+
+    def __init__(self, message: str, key: object = None) -> None:
+        super().__init__(f"{key.place}: {message}" if isinstance(key, Key) else message)
+
+
+def suggestion(word: str, known: Iterable[str]) -> str:
+    """The closest of the known words or, with none close, all of them."""
+    choices = sorted(known)
+    close = get_close_matches(word, choices, n=1)
+    return f"Did you mean {close[0]!r}?" if close else f"Choose from: {', '.join(choices)}."
+
+
+def refuse_unknown(keys: Iterable[str], known: Iterable[str], what: str) -> None:
+    known = list(known)
+    for key in keys:
+        if key not in known:
+            raise StudyError(f"unknown {what} {key!r}. {suggestion(key, known)}", key)
+
+
+def key_in(mapping: Iterable[str], name: str) -> str:
+    """The mapping's own key of that name, which knows its place."""
+    return next((key for key in mapping if key == name), name)

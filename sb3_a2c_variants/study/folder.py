@@ -1,0 +1,66 @@
+"""The results folder: plain JSON, each file written whole or not at all.
+
+study.json                     the latest study run here: its variants, seeds and where their runs are
+runs/<env>-<hash>/setup.json   settings, package versions and source digests; the hash is of these
+runs/<env>-<hash>/seed-0.json  one run: status, error and learning curve
+"""
+
+import hashlib
+import json
+import os
+import re
+import uuid
+from pathlib import Path
+from typing import Any
+
+from sb3_a2c_variants.study.errors import StudyError
+from sb3_a2c_variants.study.settings import Settings
+
+FORMAT = 1
+
+
+def write_file(path: Path, content: str | bytes) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f".{uuid.uuid4().hex}.partial")
+    try:
+        with partial.open("wb") as file:
+            file.write(content.encode() if isinstance(content, str) else content)
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def write_json(path: Path, content: dict[str, Any]) -> None:
+    """One top-level key to a line."""
+    items = {"format": FORMAT, **content}.items()
+    lines = [f"  {json.dumps(key)}: {json.dumps(value, ensure_ascii=False)}" for key, value in items]
+    write_file(path, "{\n" + ",\n".join(lines) + "\n}\n")
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(path.read_bytes())
+        newer = content["format"] > FORMAT
+    except (ValueError, KeyError, TypeError) as error:
+        raise StudyError(f"{path} is damaged, or not a study's file. Move it away and run the study again.") from error
+    if newer:
+        raise StudyError(f"{path} has format {content['format']}; this release reads up to {FORMAT}. Upgrade it.")
+    return content
+
+
+def slug(text: str) -> str:
+    """A short, harmless file name."""
+    return re.sub(r"[^A-Za-z0-9]+", "-", text).strip("-")[-48:].lstrip("-") or "unnamed"
+
+
+def identity(settings: Settings, provenance: dict[str, Any]) -> tuple[str, dict[str, Any]]:
+    """The name of a setup's folder, and all that its results depend on. A variant's name is no part of it."""
+    described = {"settings": {key: value for key, value in settings.items() if key != "score_range"}, **provenance}
+    digest = hashlib.sha256(json.dumps(described, sort_keys=True).encode()).hexdigest()[:12]
+    return f"{slug(settings['env'])}-{digest}", described
+
+
+def run_path(out: Path, key: str, seed: int) -> Path:
+    return out / "runs" / key / f"seed-{seed}.json"

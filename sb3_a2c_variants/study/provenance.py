@@ -1,0 +1,62 @@
+"""The versions and source files that a result depends on."""
+
+import hashlib
+import platform
+import sys
+from functools import cache
+from importlib import metadata
+from pathlib import Path
+
+from sb3_a2c_variants import __version__
+from sb3_a2c_variants.study.environments import env_spec
+from sb3_a2c_variants.study.run_setup import Setup, references
+from sb3_a2c_variants.study.sources import import_home, split
+
+Provenance = dict[str, dict[str, str]]
+
+_ALWAYS = ("stable_baselines3", "sb3_contrib", "torch", "gymnasium", "numpy", "numba")
+_SIMULATORS = {"gymnasium.envs.mujoco": "mujoco", "gymnasium.envs.box2d": "Box2D"}
+
+_version = cache(metadata.version)
+_distributions = cache(metadata.packages_distributions)
+
+
+def provenance(setup: Setup) -> Provenance:
+    """As they are in this process, which may be on another machine than the study file."""
+    versions = {"python": platform.python_version(), "sb3_a2c_variants": __version__}
+    versions |= {name: _version(name) for name in _ALWAYS}
+    sources = {name: _digest(content) for name, content in setup.files.items()}
+    local = {(setup.root / name).resolve() for name in setup.files}
+    for module in _modules(setup):
+        top = next((name for home, name in _SIMULATORS.items() if module.startswith(home)), module.partition(".")[0])
+        if top in versions or top in sys.stdlib_module_names:
+            continue
+        package = import_home(top, setup.root)
+        homes = [Path(home).resolve() for home in getattr(package, "__path__", None) or [package.__file__ or ""]]
+        if any(path.is_relative_to(home) for path in local for home in homes):
+            continue
+        versions |= {name: _version(name) for name in _distributions().get(top, ())}
+        if top not in (*_SIMULATORS.values(), "envpool"):  # a package under development keeps its version
+            sources[top] = _package_digest(*homes)
+    return {"versions": versions, "sources": sources}
+
+
+def _modules(setup: Setup) -> list[str]:
+    """The modules of the environment and of the other code that the settings name."""
+    env, *others = references(setup.settings)
+    homes = [env.rpartition(":")[0], *(split(reference.removeprefix("nn."))[0] for reference in others)]
+    if setup.settings.get("vectorize") == "envpool":
+        homes.append("envpool")
+    elif entry_point := env_spec(setup).entry_point:
+        homes.append(split(entry_point)[0] if isinstance(entry_point, str) else entry_point.__module__)
+    return [home for home in homes if home and home != "__main__" and not home.endswith(".py")]
+
+
+@cache  # a process imports a package once
+def _package_digest(*homes: Path) -> str:
+    paths = [path for home in homes for path in (sorted(home.rglob("*.py")) if home.is_dir() else [home])]
+    return _digest(b"".join(path.read_bytes() for path in paths))
+
+
+def _digest(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()[:16]

@@ -1,0 +1,118 @@
+"""Train one model, evaluating it between updates, and keep its learning curve."""
+
+import math
+import time
+from collections.abc import Callable
+from typing import Any
+
+from stable_baselines3 import PPO
+from stable_baselines3.common.callbacks import BaseCallback, CallbackList
+
+from sb3_a2c_variants.study.environments import env_spec
+from sb3_a2c_variants.study.errors import StudyError
+from sb3_a2c_variants.study.evaluation import evaluate
+from sb3_a2c_variants.study.run_setup import Setup
+
+Point = dict[str, float]
+
+# The curve's name for a logged quantity, and the sign that it is logged with.
+_LOGGED = {
+    "entropy": ("train/entropy_loss", -1),
+    "value_loss": ("train/value_loss", 1),
+    "ent_coef": ("train/ent_coef", 1),
+    "grad_norm": ("train/grad_norm", 1),
+}
+
+
+def stop_score(setup: Setup) -> float | None:
+    score = setup.settings.get("stop_at")
+    if score == "threshold" and (score := env_spec(setup).reward_threshold) is None:
+        raise StudyError(f"{setup.settings['env']} has no reward_threshold. Give stop_at a score.")
+    return score
+
+
+class Recorder(BaseCallback):
+    """Its clock stands still during an evaluation.
+
+    What it has recorded is kept in the model, as ``run_progress``, so that a checkpoint holds both or neither.
+    """
+
+    def __init__(self, setup: Setup, seed: int, on_point: Callable[[Point], None]) -> None:
+        super().__init__()
+        self.setup = setup
+        self.seed = seed
+        self.on_point = on_point
+        self.stop_score = stop_score(setup)
+        self.steps = setup.settings["steps"]
+        self.progress: dict[str, Any] = {"points": [], "seconds": 0.0, "due": 0, "reached": False, "logged": {}}
+        self._clock = 0.0
+
+    @property
+    def curve(self) -> dict[str, list[float | None]]:
+        """By column. JSON has no NaN, so a value that is absent or not finite is ``None``."""
+        points = self.progress["points"]
+        return {
+            name: [point[name] if math.isfinite(point.get(name, math.nan)) else None for point in points]
+            for name in dict.fromkeys(name for point in points for name in point)
+        }
+
+    def train(self, model: Any, *callbacks: BaseCallback) -> None:
+        """Take a new model, or one from a checkpoint, to the end of its run."""
+        self.init_callback(model)
+        self.progress = vars(model).setdefault("run_progress", self.progress)
+        if not self.progress["points"]:
+            self._add_point()
+        self._clock = time.perf_counter()
+        if model.num_timesteps < self.steps and not self.progress["reached"]:
+            callback = CallbackList([self, *callbacks]) if callbacks else self
+            model.learn(self.steps - model.num_timesteps, callback, reset_num_timesteps=not model.num_timesteps)
+        if not self.progress["reached"]:
+            if model.num_timesteps < self.steps:
+                raise KeyboardInterrupt  # SIGTERM stopped the run, and the caller's handler let the process live
+            self._add_point()
+        del model.run_progress
+
+    def _on_rollout_start(self) -> None:
+        self._note_update()
+        if self.progress["due"] <= self.model.num_timesteps < self.steps and not self.progress["reached"]:
+            self._add_point()
+
+    def _on_step(self) -> bool:
+        return not self.progress["reached"]
+
+    def _on_training_end(self) -> None:
+        self._note_update()
+
+    def _note_update(self) -> None:
+        """One update's losses are noisy, so each point has their mean since the point before."""
+        now = time.perf_counter()
+        self.progress["seconds"] += now - self._clock
+        self._clock = now
+        log, logged = self.model.logger.name_to_value, self.progress["logged"]
+        for name, (key, sign) in _LOGGED.items():
+            if key in log:
+                total, count = logged.get(name, (0.0, 0))
+                logged[name] = total + sign * float(log[key]), count + 1
+
+    def _add_point(self) -> None:
+        progress, steps = self.progress, int(self.model.num_timesteps)
+        point = {"steps": steps, "seconds": progress["seconds"], "updates": self._updates()}
+        point |= {name: total / count for name, (total, count) in progress["logged"].items()}
+        point |= {
+            name: value for name, value in evaluate(self.model, self.setup, self.seed).items() if name not in point
+        }
+        if not math.isfinite(point["score"]):
+            raise FloatingPointError(f"the evaluation score is {point['score']} at step {steps}")
+        every = self.setup.settings["eval"]["every"]
+        reached = self.stop_score is not None and point["score"] >= self.stop_score
+        progress.update(
+            points=[*progress["points"], point], due=(steps // every + 1) * every, reached=reached, logged={}
+        )
+        self.on_point(point)
+        self._clock = time.perf_counter()
+
+    def _updates(self) -> int:
+        """Steps of the optimizer. PPO's own counter counts epochs."""
+        model = self.model
+        minibatches = math.ceil(model.n_steps * model.n_envs / model.batch_size) if isinstance(model, PPO) else 1
+        return int(model._n_updates * minibatches)

@@ -1,0 +1,56 @@
+"""A study's tables and findings in the terminal."""
+
+from typing import TYPE_CHECKING
+
+import pandas as pd
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from sb3_a2c_variants.study import findings, tables
+
+if TYPE_CHECKING:
+    from sb3_a2c_variants.study.results import Results
+
+MAX_ROWS = 40
+_MARKS = {"better": " +", "worse": " -", "cannot tell": " ?"}
+
+
+def print_summary(results: "Results") -> None:
+    console = Console()
+    if not console.is_terminal:
+        console.width = 120
+    shown = 0
+    for scope, scores in tables.scores(results).groupby("Environment", sort=False):
+        if shown and shown + len(scores) > MAX_ROWS:
+            break
+        shown += len(scores)
+        rows = [
+            (variant, runs, final, _chance(final_chance, final_verdict), area, _chance(area_chance, area_verdict))
+            for _, variant, runs, final, final_chance, final_verdict, area, area_chance, area_verdict in scores.values
+        ]
+        columns = ["Variant", "Runs", "Final score", "P(impr.)", "Area", "P(impr.)"]
+        _print(console, pd.DataFrame(rows, columns=columns), str(scope))
+    legend = "Interquartile means [95% intervals]. Against the baseline: + better, - worse, ? cannot tell."
+    console.print(Text(f"{legend}\n{findings.evaluation(results)}\n", "dim"))
+    _print(console, tables.time_to_score(results), "Time to a score")
+    _print(console, tables.troubles(results), "Runs that failed or diverged")
+    for sentence in (*findings.findings(results), *findings.cautions(results)):
+        console.print(Text(sentence), soft_wrap=True)
+
+
+def _chance(estimate: str, verdict: str) -> str:
+    return estimate.partition(" ")[0] + _MARKS.get(verdict, verdict)
+
+
+def _print(console: Console, table: pd.DataFrame, title: str) -> None:
+    if table.empty:
+        return
+    more = f"and {len(table) - MAX_ROWS} more in the report" if len(table) > MAX_ROWS else None
+    shown = Table(box=box.SIMPLE_HEAD, caption=more, pad_edge=False, show_edge=False, collapse_padding=True)
+    for name in table.columns:
+        shown.add_column(name, overflow="fold")
+    for row in table.values[:MAX_ROWS]:
+        shown.add_row(*map(Text, row))  # as Text, a name such as [red] is not markup
+    console.print(Text(title, "bold"), shown, "", sep="\n")
