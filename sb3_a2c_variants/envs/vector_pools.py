@@ -1,47 +1,69 @@
 """The compiled thread pools of ale-py and envpool. Neither package is imported here."""
 
+import os
 import warnings
+from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 import numpy as np
 from gymnasium.vector import VectorEnv
+from threadpoolctl import ThreadpoolController
 
 from sb3_a2c_variants.envs.vector_infos import Info
 from sb3_a2c_variants.envs.vector_source import Source
 
 # Random play loses a life well within this in the games that have several.
 LIFE_PROBE_STEPS = 1000
+OMP_PAUSE_SOFT = 1
 
 
 def _comes_from(env: object, module: str) -> bool:
     return any(cls.__module__ == module for cls in type(env).__mro__)
 
 
-def _int32_seed(seed: int, n_envs: int) -> int:
-    """Both pools seed environment i with seed + i in 32 signed bits; SB3's seeds are unsigned."""
-    return seed % (2**31 - n_envs)
+@cache
+def _openmp_pauses() -> list[Callable[[int], int]]:
+    libraries = ThreadpoolController().select(user_api="openmp").lib_controllers
+    return [each.dynlib.omp_pause_resource_all for each in libraries if hasattr(each.dynlib, "omp_pause_resource_all")]
 
 
-def _require_whole_batches(batch_size: int, n_envs: int) -> None:
-    if batch_size != n_envs:
-        raise ValueError(
-            f"batch_size={batch_size} steps only some of the {n_envs} environments at a time, but a rollout needs "
-            "a step from each. Leave batch_size out."
-        )
-
-
-class AleSource(Source):
-    """ale-py's ``AtariVectorEnv``."""
+class PoolSource(Source):
+    """What the two pools have in common."""
 
     trusted = True
+
+    def __init__(self, env: VectorEnv, batch_size: int, is_atari: bool) -> None:
+        if batch_size != env.num_envs:
+            raise ValueError(
+                f"batch_size={batch_size} steps only some of the {env.num_envs} environments at a time, but a rollout "
+                "needs a step from each. Leave batch_size out."
+            )
+        super().__init__(env)
+        self._is_atari = is_atari
+        self._needs_every_core = is_atari and env.num_envs >= (os.cpu_count() or 1)
+
+    def step(self, actions: np.ndarray) -> tuple[Any, Any, Any, Any, Info]:
+        if self._needs_every_core:
+            # After a convolution, torch's threads spin for milliseconds on the cores that the emulators need.
+            for pause in _openmp_pauses():
+                pause(OMP_PAUSE_SOFT)
+        return super().step(actions)
+
+    def _pool_seed(self, seed: int) -> int:
+        """Environment i gets seed + i in 32 signed bits; SB3's seeds are unsigned."""
+        return seed % (2**31 - self.num_envs)
+
+
+class AleSource(PoolSource):
+    """ale-py's ``AtariVectorEnv``."""
 
     @staticmethod
     def fits(env: object) -> bool:
         return _comes_from(env, "ale_py.vector_env")
 
-    def __init__(self, env: VectorEnv) -> None:
-        super().__init__(env)
-        _require_whole_batches(self.env.batch_size, env.num_envs)
+    def __init__(self, env: Any) -> None:
+        super().__init__(env, env.batch_size, is_atari=True)
         if not self.same_step and self._plays_on_after_done():
             raise ValueError(
                 "With life_loss_info=True, ale-py ends an episode in mid-game, where a reset would begin a new "
@@ -72,7 +94,7 @@ class AleSource(Source):
         return infos["frame_number"] - infos["episode_frame_number"]
 
     def reset_all(self, seed: int | None, options: Info | None) -> tuple[Any, Info]:
-        observations, infos = super().reset_all(seed and _int32_seed(seed, self.num_envs), options)
+        observations, infos = super().reset_all(seed and self._pool_seed(seed), options)
         self._games = self._game_starts(infos)
         return observations, infos
 
@@ -85,29 +107,25 @@ class AleSource(Source):
         return super().end_episode(index, info)
 
 
-class EnvpoolSource(Source):
+class EnvpoolSource(PoolSource):
     """A pool from ``envpool.make_gymnasium``."""
-
-    trusted = True
 
     @staticmethod
     def fits(env: object) -> bool:
         return _comes_from(env, "envpool.python.envpool")
 
     def __init__(self, env: Any) -> None:
+        config = env.config
         if not isinstance(env, VectorEnv):
             raise TypeError("This pool does not have Gymnasium's vector interface. Use envpool.make_gymnasium(...).")
-        super().__init__(env)
-        config = self.env.config
-        _require_whole_batches(config["batch_size"], env.num_envs)
+        super().__init__(env, config["batch_size"], is_atari="reward_clip" in config)
         if config["max_num_players"] != 1:
             raise ValueError("This pool has several players in each environment. Choose a task with one player.")
-        self._is_atari = "reward_clip" in config
         self._episodic_life = config.get("episodic_life", False)
 
     def reset_all(self, seed: int | None, options: Info | None) -> tuple[Any, Info]:
         if seed is not None:
-            self.env = self._reseeded(_int32_seed(seed, self.num_envs))
+            self.env = self._reseeded(self._pool_seed(seed))
         self._observations, self._infos = super().reset_all(None, options)
         return self._observations, self._infos
 

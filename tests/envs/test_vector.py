@@ -7,11 +7,12 @@ from gymnasium import spaces
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv, VectorWrapper
 from gymnasium.wrappers import vector as vector_wrappers
 from stable_baselines3 import A2C
-from stable_baselines3.common.callbacks import EvalCallback
+from stable_baselines3.common.callbacks import BaseCallback, EvalCallback
 from stable_baselines3.common.evaluation import evaluate_policy
 from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env import DummyVecEnv, VecFrameStack, VecMonitor, VecNormalize, VecTransposeImage
 
+from sb3_a2c_variants import A2CVariant
 from sb3_a2c_variants.envs import VectorEnvAdapter, is_vector_env
 
 MODES = list(AutoresetMode)
@@ -166,18 +167,30 @@ class Corridor(VectorEnv):
         return self.position, rewards, ended & self.terminates, ended & (not self.terminates), infos
 
 
+class Targets(BaseCallback):
+    def _on_step(self):
+        return True
+
+    def _on_rollout_end(self):
+        self.targets = self.model.rollout_buffer.returns.copy()
+
+
 @pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize("terminates", [True, False])
-def test_targets_of_a_known_problem(mode, terminates):
+@pytest.mark.parametrize("algorithm", [A2C, A2CVariant])
+def test_targets_of_a_known_problem(mode, terminates, algorithm):
     """With V(s) = s and gamma = 1/2, a time limit after n steps bootstraps from n, where a reset would give 0."""
-    env = VectorEnvAdapter(Corridor(mode, terminates))
-    model = A2C("MlpPolicy", env, gamma=0.5, n_steps=12, learning_rate=0, policy_kwargs={"net_arch": []})
+    env = Corridor(mode, terminates)
+    env = VectorEnvAdapter(env) if algorithm is A2C else env
+    model = algorithm("MlpPolicy", env, gamma=0.5, n_steps=12, learning_rate=0, policy_kwargs={"net_arch": []})
     th.nn.init.ones_(model.policy.value_net.weight)
-    model.learn(36)
-    targets = model.rollout_buffer.returns.reshape(3, 12)
+    callback = Targets()
+    model.learn(36, callback)
     for index, length in enumerate([2, 3, 4]):
         discounts = 0.5 ** (length - np.arange(12) % length)
-        np.testing.assert_allclose(targets[index], 2 * (1 - discounts) + (not terminates) * length * discounts)
+        np.testing.assert_allclose(
+            callback.targets[:, index], 2 * (1 - discounts) + (not terminates) * length * discounts
+        )
     assert sorted(episode["r"] for episode in model.ep_info_buffer) == [2] * 6 + [3] * 4 + [4] * 3
 
 
@@ -240,6 +253,19 @@ def test_a_pickle_goes_on_where_the_original_does(form):
         (*expected, expected_infos), (*result, infos) = env.step(push), copy.step(push)
         np.testing.assert_equal(result, expected)
         np.testing.assert_equal(list(map(without_clock, infos)), list(map(without_clock, expected_infos)))
+
+
+@pytest.mark.parametrize("form", ["sync", "vector_entry_point"])
+def test_a_checkpoint_resumes_exactly(form, tmp_path):
+    def make():
+        return VecNormalize(VectorEnvAdapter(gym.make_vec("CartPole-v1", 4, form)))
+
+    model = A2CVariant("MlpPolicy", make(), seed=0).learn(200)
+    model.save_checkpoint(tmp_path / "run.zip")
+    model.learn(400, reset_num_timesteps=False)
+    resumed = A2CVariant.load_checkpoint(tmp_path / "run.zip", make()).learn(400, reset_num_timesteps=False)
+    np.testing.assert_array_equal(resumed.policy.parameters_to_vector(), model.policy.parameters_to_vector())
+    assert [episode["r"] for episode in resumed.ep_info_buffer] == [episode["r"] for episode in model.ep_info_buffer]
 
 
 def test_an_environment_can_be_adapted_twice():

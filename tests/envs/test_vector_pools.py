@@ -4,9 +4,12 @@ import sys
 import gymnasium as gym
 import numpy as np
 import pytest
+import torch as th
 from gymnasium.spaces import flatdim, flatten
 from gymnasium.wrappers.vector import ClipReward, RecordEpisodeStatistics, TransformObservation
+from stable_baselines3.common.evaluation import evaluate_policy
 
+from sb3_a2c_variants import A2CVariant
 from sb3_a2c_variants.envs import VectorEnvAdapter, is_vector_env
 from tests.envs.test_vector import trace
 
@@ -126,6 +129,29 @@ def test_ale_takes_actions_of_any_type():
     env.reset()
     start = env.reset_infos[0]["frame_number"]
     assert env.step(np.zeros((1, 3), np.float64))[3][0]["frame_number"] == start + 4
+
+
+def test_torch_keeps_its_threads_and_results_around_an_atari_step(monkeypatch):
+    monkeypatch.setattr("os.cpu_count", lambda: 1)
+    env = VectorEnvAdapter(envpool.make_gymnasium("Pong-v5"))
+    env.reset()
+    threads, matrix = th.get_num_threads(), th.rand(400, 400)
+    product = matrix @ matrix
+    env.step([0])
+    assert th.equal(matrix @ matrix, product) and th.get_num_threads() == threads
+
+
+def test_a_pool_learns_and_its_checkpoint_says_that_episodes_begin_anew(tmp_path):
+    def make():
+        return envpool.make_gymnasium("CartPole-v1", num_envs=8)
+
+    model = A2CVariant("MlpPolicy", make(), seed=0).learn(30_000)
+    # Random play scores 22.
+    assert evaluate_policy(model, VectorEnvAdapter(make()), 8)[0] > 100
+    model.save_checkpoint(tmp_path / "run.zip")
+    with pytest.warns(UserWarning, match="cannot be pickled"):
+        resumed = A2CVariant.load_checkpoint(tmp_path / "run.zip", make())
+    assert resumed.learn(40, reset_num_timesteps=False).num_timesteps == 30_040
 
 
 def transformed_same_step():
