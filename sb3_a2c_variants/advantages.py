@@ -176,10 +176,13 @@ def estimate(
     arguments.check(gamma=gamma, gae_lambda=gae_lambda, bootstrap_steps=bootstrap_steps)
     steps = np.size(rewards)
     reward_column, value_column = column("rewards", rewards, steps), column("values", values, steps)
+    ratio_column = np.ones((steps, 1)) if ratios is None else np.minimum(1.0, column("ratios", ratios, steps))
+    if not (ratio_column >= 0).all():
+        raise ValueError("ratios must be pi / mu, which is at least 0, and not its logarithm.")
     trace = Trace(
         episode_starts=np.zeros((steps, 1)),
         last_dones=np.array([terminated], dtype=bool),
-        ratios=np.ones((steps, 1)) if ratios is None else np.minimum(1.0, column("ratios", ratios, steps)),
+        ratios=ratio_column,
         gamma=float(gamma),
         gae_lambda=float(gae_lambda),
         horizon=bootstrap_steps or steps,

@@ -135,7 +135,10 @@ class VariantBuffer(RolloutBuffer):
     # Training
 
     def prepare(self) -> None:
-        """Undo a callback's ``get()``, and honour a discount or horizon that it has set since the targets."""
+        """Undo any ``get()``, and honour a discount or horizon that a callback has set since the targets."""
+        if self._before_own_get:
+            vars(self).update(self._before_own_get)
+            self._before_own_get = {}
         if self.generator_ready:
             for name in FLATTENED:
                 setattr(self, name, map_parts(self._unflattened, getattr(self, name)))
@@ -189,6 +192,7 @@ class VariantBuffer(RolloutBuffer):
         self.ratios: np.ndarray | None = None
         self.episode_lengths: np.ndarray | None = None
         """With ``full_episodes``, how many of each environment's steps count; 0 while its episode goes on."""
+        self._before_own_get: dict[str, Any] = {}
         self._settings_used: tuple[Any, ...] = ()
 
     def _find_layout(self) -> list[tuple[Any, Any, Any]]:
@@ -244,6 +248,7 @@ class VariantBuffer(RolloutBuffer):
         batches = list(self.get(batch_size=None))
         if len(batches) != 1 or len(batches[0].advantages) != self.buffer_size * self.n_envs:
             raise ValueError(f"{type(self).__name__}.get(batch_size=None) must yield the whole rollout as one batch.")
+        self._before_own_get = {name: getattr(self, name) for name in (*FLATTENED, "generator_ready")}
         shape = (self.buffer_size, self.n_envs)
         for name, tensors in zip(FLATTENED, batches[0], strict=False):
             setattr(

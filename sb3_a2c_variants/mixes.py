@@ -15,8 +15,34 @@ if TYPE_CHECKING:
 
 
 def refuse_impossible_mix(model: "A2CVariant") -> None:
-    if reason := _horizon(model) or _entropy(model) or _masking(model) or _buffer(model):
+    if reason := _horizon(model) or _entropy(model) or _masking(model) or _lstm(model) or _buffer(model):
         raise ValueError(reason)
+
+
+def refuse_foreign_rollout(model: "A2CVariant") -> None:
+    """For a rollout that a subclass has collected by its own loop, which knows nothing of these settings."""
+    if settings := [shown for name, shown in _variants_in_use(model).items() if name != "bootstrap_steps"]:
+        raise ValueError(
+            f"{settings[0]} cannot be honoured by this collect_rollouts(), which fills the buffer by itself. "
+            "Have it call super().collect_rollouts()."
+        )
+
+
+def _variants_in_use(model: "A2CVariant") -> dict[str, str]:
+    """The settings that stock's buffer and loop lack, each with the words for it in an error."""
+    off = {
+        "bootstrap_steps": None,
+        "stop_gradient": True,
+        "vtrace": False,
+        "full_episodes": False,
+        "use_masking": False,
+    }
+    in_use = {name: f"{name}={value}" for name in off if (value := getattr(model, name, False)) != off[name]}
+    return in_use | ({"recurrence": "A recurrent policy"} if _is_recurrent(model) else {})
+
+
+def _is_recurrent(model: "A2CVariant") -> bool:
+    return isinstance(model.policy, RecurrentActorCriticPolicy)
 
 
 def _horizon(model: "A2CVariant") -> str | None:
@@ -55,16 +81,15 @@ def _masking(model: "A2CVariant") -> str | None:
     return None
 
 
+def _lstm(model: "A2CVariant") -> str | None:
+    for option in ("bidirectional", "batch_first", "proj_size") if _is_recurrent(model) else ():
+        if getattr(model.policy.lstm_actor, option, False):
+            return f"sb3-contrib's recurrent policies cannot run an LSTM with {option}. Take it out of lstm_kwargs."
+    return None
+
+
 def _buffer(model: "A2CVariant") -> str | None:
-    kind = type(model.rollout_buffer)
-    in_use = {
-        "bootstrap_steps": model.bootstrap_steps is not None,
-        "stop_gradient": not model.stop_gradient,
-        "vtrace": getattr(model, "vtrace", False),
-        "full_episodes": model.full_episodes,
-        "use_masking": model.use_masking,
-        "a recurrent policy": isinstance(model.policy, RecurrentActorCriticPolicy),
-    }
+    kind, in_use = type(model.rollout_buffer), _variants_in_use(model)
     # What each of a buffer's own methods would silently undo.
     broken_by = {
         "compute_returns_and_advantage": {"bootstrap_steps", "stop_gradient", "vtrace"} - kind.honours,
@@ -73,9 +98,11 @@ def _buffer(model: "A2CVariant") -> str | None:
         "_get_samples": set(in_use) - {"bootstrap_steps"},
     }
     for method, settings in broken_by.items():
-        for setting in sorted(settings):
-            if in_use[setting] and overrides(kind, method):
-                shown = f"{setting}={getattr(model, setting)}" if setting.isidentifier() else setting
-                remedy = "" if "get" in method else f", or, if it is right under it, give it honours = {{{setting!r}}}"
-                return f"{kind.__name__} has its own {method}(), which cannot honour {shown}. Drop one of them{remedy}."
+        for setting in sorted(settings & set(in_use)) if overrides(kind, method) else ():
+            remedy = (
+                "" if "get" in method else f", or, if the buffer is right under it, give it honours = {{{setting!r}}}"
+            )
+            return (
+                f"{in_use[setting]} cannot be honoured by {kind.__name__}'s own {method}(). Drop one of them{remedy}."
+            )
     return None

@@ -139,7 +139,11 @@ def loss(
     :param log_probs: log pi of each action that was taken.
     :param entropies: The policy's entropy at each step; zeros if left out.
     """
-    arguments.check(ent_coef=ent_coef, vf_coef=vf_coef, baseline=baseline, stop_gradient=stop_gradient)
+    arguments.check(
+        vf_coef=vf_coef, baseline=baseline, stop_gradient=stop_gradient, normalize_advantage=normalize_advantage
+    )
+    if not arguments.FINITE.accepts(ent_coef):
+        raise ValueError(f"ent_coef={ent_coef!r} is not allowed: for one trajectory it must be a finite number.")
     steps = len(estimates.values)
     out = np.empty((3, steps))
     policy, entropy, value_error, _ = fill_loss_derivatives(
