@@ -6,31 +6,47 @@ Steps a second with recurrent policies and with action masks, against sb3-contri
 
 import sys
 import warnings
-from functools import partial
+from collections.abc import Callable
 from typing import NamedTuple
 
+import gymnasium as gym
 import torch as th
 from sb3_contrib import MaskablePPO, RecurrentPPO
 from sb3_contrib.common.envs import InvalidActionEnvDiscrete
+from sb3_contrib.common.wrappers import ActionMasker
 from stable_baselines3.common.env_util import make_vec_env
 
 from benchmarks import harness
 from sb3_a2c_variants import A2CVariant
 
 
+def fenced_cartpole():
+    """The cart may not be pushed further out than 1."""
+
+    def allowed(env):
+        position = env.unwrapped.state[0]
+        return [position > -1, position < 1]
+
+    return ActionMasker(gym.make("CartPole-v1"), allowed)
+
+
+def ten_of_twenty():
+    """sb3-contrib's example. It takes more time than our whole learner."""
+    return InvalidActionEnvDiscrete(dim=20, n_invalid_actions=10)
+
+
 class Workload(NamedTuple):
     peer: type
+    env: str | Callable
     n_envs: int
     n_steps: int = 5
     lstm_units: int = 256
 
     def model(self, algorithm, policy_kwargs=(), **settings):
-        if self.peer is RecurrentPPO:
-            policy, env, shape = "MlpLstmPolicy", "CartPole-v1", {"lstm_hidden_size": self.lstm_units}
-        else:
-            policy, env, shape = "MlpPolicy", partial(InvalidActionEnvDiscrete, dim=20, n_invalid_actions=10), {}
+        recurrent = self.peer is RecurrentPPO
+        policy, shape = ("MlpLstmPolicy", {"lstm_hidden_size": self.lstm_units}) if recurrent else ("MlpPolicy", {})
         settings |= {"n_steps": self.n_steps, "policy_kwargs": shape | dict(policy_kwargs)}
-        return algorithm(policy, make_vec_env(env, self.n_envs, seed=0), seed=0, device="cpu", **settings)
+        return algorithm(policy, make_vec_env(self.env, self.n_envs, seed=0), seed=0, device="cpu", **settings)
 
     def ours(self):
         return self.model(A2CVariant, use_masking=self.peer is MaskablePPO)
@@ -50,13 +66,15 @@ class Workload(NamedTuple):
 
 TARGETS = {RecurrentPPO: 2, MaskablePPO: 5}
 WORKLOADS = {
-    "LSTM 256, CartPole x1": Workload(RecurrentPPO, 1),
-    "LSTM 256, CartPole x8": Workload(RecurrentPPO, 8),
-    "LSTM 256, CartPole x1, n_steps=128": Workload(RecurrentPPO, 1, 128),
-    "LSTM 256, CartPole x8, n_steps=128": Workload(RecurrentPPO, 8, 128),
-    "LSTM 64, CartPole x8, n_steps=32": Workload(RecurrentPPO, 8, 32, 64),
-    "masks, 10 of 20 actions, x1": Workload(MaskablePPO, 1),
-    "masks, 10 of 20 actions, x8": Workload(MaskablePPO, 8),
+    "LSTM 256, CartPole x1": Workload(RecurrentPPO, "CartPole-v1", 1),
+    "LSTM 256, CartPole x8": Workload(RecurrentPPO, "CartPole-v1", 8),
+    "LSTM 256, CartPole x1, n_steps=128": Workload(RecurrentPPO, "CartPole-v1", 1, 128),
+    "LSTM 256, CartPole x8, n_steps=128": Workload(RecurrentPPO, "CartPole-v1", 8, 128),
+    "LSTM 64, CartPole x8, n_steps=32": Workload(RecurrentPPO, "CartPole-v1", 8, 32, 64),
+    "masks, CartPole x1": Workload(MaskablePPO, fenced_cartpole, 1),
+    "masks, CartPole x8": Workload(MaskablePPO, fenced_cartpole, 8),
+    "masks, InvalidActionEnvDiscrete x1": Workload(MaskablePPO, ten_of_twenty, 1),
+    "masks, InvalidActionEnvDiscrete x8": Workload(MaskablePPO, ten_of_twenty, 8),
 }
 
 

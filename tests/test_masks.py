@@ -64,8 +64,8 @@ def test_an_environment_may_reuse_its_mask():
 
 @pytest.mark.parametrize("kind", [InvalidActionEnvDiscrete, InvalidActionEnvMultiDiscrete, InvalidActionEnvMultiBinary])
 def test_sb3_contribs_environments(kind):
-    arguments = ([3, 4], 2) if kind is InvalidActionEnvMultiDiscrete else (6, 3)
-    model = A2CVariant("MlpPolicy", copies(lambda: kind(*arguments), 2), use_masking=True, seed=0)
+    size = [3, 4] if kind is InvalidActionEnvMultiDiscrete else 6
+    model = A2CVariant("MlpPolicy", copies(lambda: kind(size, n_invalid_actions=2), 2), use_masking=True, seed=0)
     forbidden = []
 
     def check(self):

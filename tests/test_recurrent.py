@@ -8,6 +8,7 @@ from sb3_contrib.common.recurrent.policies import RecurrentActorCriticPolicy
 from stable_baselines3.common.evaluation import evaluate_policy
 
 from sb3_a2c_variants import A2CVariant
+from sb3_a2c_variants.engines.episodes import cut_into_pieces
 from tests.reference import assert_trains_as_the_reference
 from tests.stock import Hooks, weights_of
 from tests.toy_envs import IMAGE, UNIT_BOX, Cue, copies, diaries
@@ -38,6 +39,21 @@ def test_each_critic_layout_and_variant(variant, layout, layers):
     assert_right(env, policy_kwargs=LAYOUTS[layout] | {"n_lstm_layers": layers}, **VARIANTS[variant])
 
 
+@pytest.mark.parametrize("options", [{}, {"n_lstm_layers": 2}, {"lstm_kwargs": {"bias": False}}], ids=str)
+def test_a_large_lstm_on_short_rollouts(options):
+    assert_right(diaries(time_limit=4), policy_kwargs={"lstm_hidden_size": 100} | options, stop_gradient=False)
+
+
+@pytest.mark.parametrize("layout", ["own_lstm", "shared_lstm"])
+def test_long_rollouts_with_episodes_of_very_different_lengths(layout):
+    env = diaries(4)
+    for each, limit in zip(env.envs, [None, 11, 3, 1], strict=True):
+        each.unwrapped.time_limit, each.unwrapped.end_chance = limit, 0.01
+    settings = {"policy_kwargs": SMALL | LAYOUTS[layout], "n_steps": 40, "stop_gradient": False}
+    model = assert_trains_as_the_reference(env, "MlpLstmPolicy", steps=80, **settings)
+    assert len(cut_into_pieces(model.rollout_buffer.episode_starts, None).blocks) > 2
+
+
 def test_memory_is_carried_across_many_rollouts():
     assert_right(diaries(2, time_limit=17, end_chance=0), n_steps=3, stop_gradient=False)
 
@@ -63,10 +79,6 @@ def test_each_policy(policy, observations):
     assert_right(env, policy, policy_kwargs, stop_gradient=False, learning_rate=0.01, critic_learning_rate=0.03)
 
 
-def test_an_lstm_without_biases():
-    assert_right(diaries(), policy_kwargs={"lstm_kwargs": {"bias": False}})
-
-
 def test_a_hook_on_the_lstm_is_honoured():
     def triple_the_inputs(policy):
         for module in (policy.lstm_actor, policy.lstm_critic):
@@ -80,7 +92,7 @@ def test_a_hook_on_the_lstms_output_is_honoured():
         for module in (policy.lstm_actor, policy.lstm_critic):
             module.register_forward_hook(lambda _, inputs, outputs: (3 * outputs[0], outputs[1]))
 
-    assert_right(diaries(), prepare=triple_the_output, stop_gradient=False)
+    assert_right(diaries(), policy_kwargs={"lstm_hidden_size": 100}, prepare=triple_the_output, stop_gradient=False)
 
 
 def test_a_stop_in_mid_rollout_loses_no_memory():

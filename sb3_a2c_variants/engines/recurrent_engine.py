@@ -1,5 +1,7 @@
 """sb3-contrib's LSTM policies. Their memory is an array of shape (actor and critic, h and c, layers, envs, units)."""
 
+import math
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -9,6 +11,7 @@ from sb3_contrib.common.recurrent.policies import RecurrentActorCriticPolicy
 from sb3_a2c_variants.engines import lstm
 from sb3_a2c_variants.engines.base import Batch, Memory
 from sb3_a2c_variants.engines.distributions import Head
+from sb3_a2c_variants.engines.episodes import Pieces, cut_into_pieces
 from sb3_a2c_variants.engines.lstm import State
 from sb3_a2c_variants.engines.torch_engine import TorchEngine, to_array
 from sb3_a2c_variants.spaces import Observations, count_rows
@@ -62,25 +65,33 @@ class RecurrentEngine(TorchEngine):
             return self._actor_head(latent), tuple(_memory(next_state)[0])
 
     def _unroll(self, batch: Batch) -> tuple[th.Tensor, th.Tensor, th.Tensor]:
-        policy, kept = self.policy, self._tensor(batch.episode_starts[:, :, None] == 0).float()
-
-        def unroll(module: th.nn.LSTM, features: th.Tensor, tower: int) -> tuple[th.Tensor, State]:
-            inputs = features.unflatten(0, kept.shape[:2])
-            outputs, states = lstm.unroll(module, inputs, self._state(batch.first_memory[tower]), kept)
-            return outputs.flatten(0, 1), states
-
+        policy, samples, memory = self.policy, len(batch.actions), batch.first_memory
+        # The tails go first, since they leave the policy in evaluation mode.
+        tail_features = [self._features(self._inputs(batch.tails.observations))[1]] if batch.tails else []
         actor_features, critic_features = self._features(self._inputs(batch.observations, training=True))
-        actor_latent, states = unroll(policy.lstm_actor, actor_features, ACTOR)
+        critic_features = th.cat([critic_features, *tail_features]) if batch.tails else critic_features
+        pieces = cut_into_pieces(batch.episode_starts, batch.tails)
+        if policy.shared_lstm:
+            latent = self._sequences(policy.lstm_actor, critic_features, memory[ACTOR], pieces)
+            return self._networks(latent[:samples], latent.detach())
         if policy.lstm_critic is not None:
-            critic_latent, states = unroll(policy.lstm_critic, critic_features, CRITIC)
+            critic_latent = self._sequences(policy.lstm_critic, critic_features, memory[CRITIC], pieces)
         else:
-            critic_latent = actor_latent.detach() if policy.critic is None else policy.critic(critic_features)
-        if tails := batch.tails:
-            # A tail is seen in the state after the step that it follows, before any reset.
-            hs, cs = ([layer[tails.steps, tails.envs] for layer in part] for part in states)
-            tail_features = self._features(self._inputs(tails.observations))[1]
-            critic_latent = th.cat([critic_latent, self._critic_step(tail_features, (hs, cs))[0]])
-        return self._networks(actor_latent, critic_latent)
+            critic_latent = policy.critic(critic_features)  # type: ignore[misc]
+        pieces = cut_into_pieces(batch.episode_starts, None) if batch.tails else pieces
+        return self._networks(self._sequences(policy.lstm_actor, actor_features, memory[ACTOR], pieces), critic_latent)
+
+    def _sequences(self, module: th.nn.LSTM, features: th.Tensor, memory: np.ndarray, pieces: Pieces) -> th.Tensor:
+        """The LSTM's output for each row of ``features``."""
+        widths = [width for _, width in pieces.blocks]
+        states = np.zeros((*memory.shape[:2], sum(widths), memory.shape[3]), np.float32)
+        states[:, :, pieces.first] = memory
+        padded = features.index_select(0, self._tensor(pieces.rows)).split([math.prod(each) for each in pieces.blocks])
+        outputs = [
+            lstm.unroll(module, inputs.unflatten(0, shape), self._state(states[:, :, stop - shape[1] : stop]))
+            for inputs, shape, stop in zip(padded, pieces.blocks, accumulate(widths), strict=True)
+        ]
+        return th.cat([each.flatten(0, 1) for each in outputs]).index_select(0, self._tensor(pieces.cells))
 
     def _critic_step(self, features: th.Tensor, state: State) -> tuple[th.Tensor, State]:
         """What the critic's MLP is given, and the next state."""
