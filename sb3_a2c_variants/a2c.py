@@ -17,7 +17,7 @@ from stable_baselines3.common.type_aliases import MaybeCallback
 from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_a2c_variants import arguments
-from sb3_a2c_variants.callback_locals import Locals, listens
+from sb3_a2c_variants.callback_locals import Locals, acts_at_rollout_start, listens
 from sb3_a2c_variants.collector import Collector
 from sb3_a2c_variants.entropy import auto_target
 from sb3_a2c_variants.inheritance import own_method
@@ -51,6 +51,7 @@ class A2CVariant(Saveable):
     """
 
     policy_aliases: ClassVar[dict[str, type[BasePolicy]]] = A2C.policy_aliases | RecurrentPPO.policy_aliases
+    _locals_class: ClassVar[type[Locals]] = Locals
 
     def __init__(
         self,
@@ -147,7 +148,7 @@ class A2CVariant(Saveable):
             total_timesteps, callback = self._setup_learn(
                 total_timesteps, callback, reset_num_timesteps, tb_log_name, progress_bar
             )
-            names = Locals({**locals(), "iteration": 0})
+            names = self._locals_class({**locals(), "iteration": 0})
             callback.on_training_start(names, globals())  # type: ignore[arg-type]
             self._run(total_timesteps, callback, log_interval)
             self._end_learning()
@@ -156,9 +157,11 @@ class A2CVariant(Saveable):
 
     def _run(self, total_timesteps: int, callback: BaseCallback, log_interval: int | None) -> None:
         assert self.env is not None
-        # Checking that the engine still fits the policy is needless while no code but ours runs.
-        own_loop = not own_method(self, A2CVariant, "collect_rollouts", "train", "dump_logs")
-        self._is_undisturbed = own_loop and not listens(callback)
+        # Whether the engine still fits the policy needs checking only after code that is not ours has run.
+        own_loop = bool(own_method(self, A2CVariant, "collect_rollouts", "train", "dump_logs"))
+        self._may_change_before_rollout = own_loop or acts_at_rollout_start(callback)
+        self._may_change_before_update = own_loop or listens(callback)
+        self._current_engine()
         iteration = 0
         while self.num_timesteps < total_timesteps or (self._rollout_is_open and self.rollout_buffer.pos > 0):
             if not self.collect_rollouts(self.env, callback, self.rollout_buffer, n_rollout_steps=self.n_steps):
@@ -178,8 +181,6 @@ class A2CVariant(Saveable):
             self._collector = Collector(self, env)
         if self._last_obs is None:
             self._collector.reset()
-        if not (self._is_undisturbed or self._engine.seems_current()):
-            self._current_engine()
         return self._collector.collect(callback, rollout_buffer, n_rollout_steps)  # type: ignore[arg-type]
 
     def train(self) -> None:
@@ -188,7 +189,7 @@ class A2CVariant(Saveable):
         record_update(self, gradient, *self._apply_gradient(gradient))
 
     def _compute_gradient(self, vtrace: bool = False) -> Gradient:
-        engine = self._engine if self._is_undisturbed else self._current_engine()
+        engine = self._current_engine() if self._may_change_before_update else self._engine
         return compute_gradient(self, engine, self._present_ent_coef(), vtrace)
 
     def _apply_gradient(self, gradient: Gradient) -> tuple[float, float]:

@@ -76,7 +76,8 @@ class VariantBase(OnPolicyAlgorithm):
     _first_env_index = 0
     _is_set_up = False
     _is_learning = False
-    _is_undisturbed = False
+    _may_change_before_rollout = True
+    _may_change_before_update = True
     _is_between_updates = True
     _postponed: tuple[Callable[[], None], ...] = ()
     _last_predicted_state: Any = None
@@ -259,7 +260,8 @@ class VariantBase(OnPolicyAlgorithm):
         return f"environment {self._first_env_index + env_index} at step {self.num_timesteps + steps_ahead}"
 
     def _end_learning(self) -> None:
-        self._is_learning = self._is_undisturbed = False
+        self._is_learning = False
+        self._may_change_before_rollout = self._may_change_before_update = True
         self._between_updates()
 
     def _between_updates(self) -> None:

@@ -5,8 +5,9 @@ from typing import Any
 
 import numpy as np
 import torch as th
-from stable_baselines3.common.callbacks import BaseCallback, ConvertCallback
+from stable_baselines3.common.callbacks import BaseCallback, CallbackList, ConvertCallback
 
+from sb3_a2c_variants.inheritance import own_method
 from sb3_a2c_variants.spaces import map_parts
 
 TENSORS = frozenset({"obs_tensor", "values", "log_probs"})
@@ -35,3 +36,9 @@ class Locals(UserDict[str, Any]):
 def listens(callback: BaseCallback) -> bool:
     """``False`` for the stand-in that SB3 makes of ``callback=None``."""
     return type(callback) is not ConvertCallback or callback.callback is not None
+
+
+def acts_at_rollout_start(callback: BaseCallback) -> bool:
+    if type(callback) is CallbackList:
+        return any(map(acts_at_rollout_start, callback.callbacks))
+    return own_method(callback, BaseCallback, "on_rollout_start", "_on_rollout_start") is not None

@@ -35,6 +35,8 @@ class Collector:
     def __init__(self, model: "A2CVariant", env: VecEnv) -> None:
         self.model, self.env = model, env
         self._stepper = Stepper(env, self._locate_next)
+        self.cancelled = False
+        """Another thread may set this, to stop the rollout as a callback would."""
 
     def reset(self) -> None:
         """Begin new episodes in all environments."""
@@ -57,6 +59,8 @@ class Collector:
             names.data.update(self=model, env=self.env, callback=callback, rollout_buffer=buffer)
             names.data["n_rollout_steps"] = n_rollout_steps
             callback.on_rollout_start()
+        if model._may_change_before_rollout:
+            model._current_engine()
         try:
             if not self._play(callback, names, buffer):
                 return False
@@ -91,6 +95,8 @@ class Collector:
         masks, going_on = None, True
         model._is_between_updates = False
         while going_on and (buffer.pos < buffer.buffer_size if lengths is None else self._episodes_go_on(buffer)):
+            if self.cancelled:
+                return False
             if names is not None and not (engine.policy is model.policy and engine.seems_current()):
                 engine = model._current_engine()
             if model.use_sde and (buffer.pos % model.sde_sample_freq if model.sde_sample_freq > 0 else buffer.pos) == 0:

@@ -1,5 +1,6 @@
 """A fast path may stand in for a method only while nobody has overridden that method."""
 
+from functools import cache
 from typing import Any
 
 
@@ -10,3 +11,13 @@ def own_method(instance: Any, stock: type, *names: str) -> str | None:
         if getattr(method, "__func__", method) is not getattr(stock, name):
             return name
     return None
+
+
+def replaces_method(instance: Any) -> bool:
+    """Whether an attribute of ``instance`` itself hides a method of its class."""
+    return not _method_names(type(instance)).isdisjoint(vars(instance))
+
+
+@cache
+def _method_names(kind: type) -> frozenset[str]:
+    return frozenset(name for name in dir(kind) if callable(getattr(kind, name, None)))

@@ -9,6 +9,7 @@ from sb3_a2c_variants.buffer import VariantBuffer, as_float32, constant_table
 from sb3_a2c_variants.collector import DIVERGED
 from sb3_a2c_variants.engines import Engine
 from sb3_a2c_variants.envs.checks import not_finite
+from sb3_a2c_variants.mixes import refuse_foreign_rollout
 from sb3_a2c_variants.objective import fill_loss_derivatives, through_targets
 
 if TYPE_CHECKING:
@@ -34,6 +35,8 @@ class Gradient:
 
 def compute_gradient(model: "A2CVariant", engine: Engine, ent_coef: float, vtrace: bool = False) -> Gradient:
     buffer = model.rollout_buffer
+    if buffer.last_observations is None:
+        refuse_foreign_rollout(model)
     buffer.prepare()
     batch = buffer.batch(with_tails=vtrace or not model.stop_gradient)
     log_probs, entropies, values, backward = engine.evaluate(batch)

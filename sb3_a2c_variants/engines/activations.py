@@ -29,6 +29,10 @@ def activation_code(module: nn.Module) -> int | None:
     return code if all(getattr(module, name) == value for name, value in settings.items()) else None
 
 
+def has_settings(module: nn.Module) -> bool:
+    return type(module) in _SUPPORTED and bool(_SUPPORTED[type(module)][1])
+
+
 @lean_subkernel
 def activate(code: int, units: np.ndarray, slopes: np.ndarray) -> None:
     """Apply the activation to the flat array ``units``, and keep its derivative in ``slopes``."""
@@ -44,7 +48,7 @@ def activate(code: int, units: np.ndarray, slopes: np.ndarray) -> None:
     elif code in (SIGMOID, SILU):
         for j in range(len(units)):
             x = units[j]
-            y = HALF + HALF * _tanh(HALF * x)
+            y = ZERO if x < f32(-17) else HALF + HALF * _tanh(HALF * x)
             units[j] = y if code == SIGMOID else x * y
             slopes[j] = y * (ONE - y) if code == SIGMOID else y + x * y * (ONE - y)
     elif code == GELU:

@@ -8,12 +8,13 @@ from stable_baselines3.common.torch_layers import CombinedExtractor, FlattenExtr
 from torch import nn
 from torch.nn.modules import module as torch_module
 
-from sb3_a2c_variants.engines.activations import IDENTITY, activation_code
+from sb3_a2c_variants.engines.activations import IDENTITY, activation_code, has_settings
 from sb3_a2c_variants.engines.base import Batch, Memory, NetworkEngine, NetworkOutputs
 from sb3_a2c_variants.engines.distributions import Distribution, Head
 from sb3_a2c_variants.engines.features import feature_encoder
 from sb3_a2c_variants.engines.fused_optimizer import FusedOptimizer, why_not_fused
 from sb3_a2c_variants.engines.mlp import ActingPass, Mlp
+from sb3_a2c_variants.inheritance import replaces_method
 from sb3_a2c_variants.spaces import Observations
 
 POLICIES = (ActorCriticPolicy, MultiInputActorCriticPolicy)
@@ -33,11 +34,15 @@ class NumbaEngine(NetworkEngine):
         actor, critic = _towers(policy)
         self._actor_net, self._critic_net = Mlp(_layers(actor), self.optimizer), Mlp(_layers(critic), self.optimizer)
         self.optimizer.set_critic_parameters({parameter for module in critic for parameter in module.parameters()})
+        self._adjustable_activations = [module for module in actor + critic if has_settings(module)]
         self._acting = ActingPass(self._actor_net, self._critic_net, 1)
         self._log_std = self._d_log_std = None
         if hasattr(policy, "log_std"):
             self._log_std = policy.log_std.detach().numpy()
             self._d_log_std = policy.log_std.grad.numpy()  # type: ignore[union-attr]
+
+    def is_current(self) -> bool:
+        return super().is_current() and None not in map(activation_code, self._adjustable_activations)
 
     def log_std(self) -> np.ndarray | None:
         return self._log_std
@@ -113,7 +118,7 @@ def _why_not_untouched(policy: ActorCriticPolicy) -> str | None:
     for name, module in policy.named_modules():
         if any(getattr(module, hooks) for hooks in HOOKS):
             return f"{name or 'the policy'} has a hook"
-        if any(callable(getattr(type(module), attribute, None)) for attribute in vars(module)):
+        if replaces_method(module):
             return f"a method of {name or 'the policy'} has been replaced"
     for name, parameter in policy.named_parameters():
         if not parameter.requires_grad:

@@ -14,6 +14,8 @@ import numpy as np
 import torch as th
 from stable_baselines3.common.policies import BasePolicy
 
+from sb3_a2c_variants.engines.watch import Watch
+
 
 class Optimizer(ABC):
     """Clips a policy's gradient and applies it with the settings and state of ``policy.optimizer``."""
@@ -33,9 +35,9 @@ class Optimizer(ABC):
     def gather_gradients(self) -> None:  # noqa: B027
         """Take note of the gradients that autograd has left in the parameters."""
 
+    @abstractmethod
     def is_current(self) -> bool:
         """Whether ``policy.optimizer`` and the parameters are still what this object was built on."""
-        return True
 
     # A3C moves the weights and the optimizer's state between its workers as bytes.
 
@@ -53,7 +55,13 @@ class Optimizer(ABC):
 class TorchOptimizer(Optimizer):
     """Any optimizer, on any device."""
 
-    _critic_only: set[th.Tensor] = frozenset()  # type: ignore[assignment]
+    def __init__(self, policy: BasePolicy) -> None:
+        super().__init__(policy)
+        self._critic_only: set[th.Tensor] = set()
+        self._watch = Watch([], self.parameters)
+
+    def is_current(self) -> bool:
+        return self._watch.unchanged()
 
     def set_critic_parameters(self, parameters: set[th.Tensor]) -> None:
         self._critic_only = parameters

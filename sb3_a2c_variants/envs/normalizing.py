@@ -9,13 +9,19 @@ from stable_baselines3.common.vec_env import VecNormalize
 
 from sb3_a2c_variants.compiled import lean_kernel
 from sb3_a2c_variants.envs.checks import Step
+from sb3_a2c_variants.inheritance import replaces_method
 
 
 def is_plain(env: VecNormalize) -> bool:
     """Whether :func:`normalize` does all that this wrapper's own step would."""
     statistics = [env.ret_rms, vars(env).get("obs_rms")]
     is_box = isinstance(env.observation_space, spaces.Box)
-    return type(env) is VecNormalize and is_box and all(type(each) is RunningMeanStd for each in statistics)
+    return (
+        type(env) is VecNormalize
+        and not replaces_method(env)
+        and is_box
+        and all(type(each) is RunningMeanStd for each in statistics)
+    )
 
 
 def normalize(env: VecNormalize, step: Step) -> Step:

@@ -45,11 +45,7 @@ class Stepper:
             # One NaN would spread through the statistics to every environment, so the check must come before them.
             inner_step_wait, inner_reset = self._ways_through(env.venv, checked=isinstance(env, VecNormalize))
             reset = partial(_diverted, reset, env.venv, "reset", inner_reset)
-            if (
-                isinstance(env, VecNormalize)
-                and not own_method(env, VecNormalize, "step_wait")
-                and normalizing.is_plain(env)
-            ):
+            if isinstance(env, VecNormalize) and normalizing.is_plain(env):
                 return lambda: normalizing.normalize(env, inner_step_wait()), reset
             step_wait = partial(_diverted, step_wait, env.venv, "step_wait", inner_step_wait)
         elif isinstance(env, DummyVecEnv) and not own_method(

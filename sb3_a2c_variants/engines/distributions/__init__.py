@@ -8,6 +8,7 @@ from stable_baselines3.common.policies import ActorCriticPolicy
 from sb3_a2c_variants.engines.distributions.base import Distribution, Head
 from sb3_a2c_variants.engines.distributions.categorical import Bernoulli, Categorical
 from sb3_a2c_variants.engines.distributions.normal import Gaussian, StateDependent
+from sb3_a2c_variants.inheritance import replaces_method
 
 __all__ = ["Distribution", "Head", "distribution_of"]
 
@@ -16,7 +17,7 @@ def distribution_of(policy: ActorCriticPolicy) -> Distribution | None:
     """Our twin of the policy's distribution, or ``None`` if it has one of its own."""
     theirs: Any = policy.action_dist
     space: Any = policy.action_space
-    if any(callable(getattr(type(theirs), name, None)) for name in vars(theirs)):
+    if replaces_method(theirs):
         return None
     if type(theirs) in (stock.CategoricalDistribution, stock.MultiCategoricalDistribution):
         return Categorical(space)

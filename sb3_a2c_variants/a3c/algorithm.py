@@ -1,0 +1,150 @@
+"""The A3C algorithm: its arguments, and its workers' place in an SB3 model."""
+
+from typing import Any, Self
+
+from stable_baselines3.common.callbacks import BaseCallback
+from stable_baselines3.common.policies import ActorCriticPolicy
+from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecEnv
+
+from sb3_a2c_variants import arguments
+from sb3_a2c_variants.a2c import A2CVariant
+from sb3_a2c_variants.a3c import sharing_out
+from sb3_a2c_variants.a3c.recording import ReplayedLocals
+from sb3_a2c_variants.a3c.supervisor import Supervisor
+from sb3_a2c_variants.a3c.team import Team
+from sb3_a2c_variants.a3c.threads import usable_cores
+from sb3_a2c_variants.a3c.worker_envs import WorkerEnvs
+from sb3_a2c_variants.envs import is_vector_env
+from sb3_a2c_variants.envs.state import NotRestorable
+from sb3_a2c_variants.inheritance import own_method
+
+DEFAULT_WORKERS = 4
+# What a callback can ask of the training environment.
+ENV_ACCESS = ("get_attr", "set_attr", "env_method")
+
+
+class A3C(A2CVariant):
+    """
+    Asynchronous Advantage Actor Critic (Mnih et al. 2016). It takes every argument of :class:`A2CVariant`.
+
+    Each worker collects on its own environments and applies its gradient to shared weights, waiting for no other's
+    rollout. A run with several workers is not repeatable.
+
+    :param env: An id; a function that makes an environment or a ``VecEnv``, or a list with one for each worker;
+        one environment, copied for each worker; or a ``VecEnv``, shared out among them.
+    :param n_workers: By default one for each environment of a ``VecEnv`` or function of a list, else 4,
+        and never more processes than cores.
+    :param backend: ``"thread"``, or ``"process"`` for environments that spend their time in Python.
+    :param vtrace: Compute each gradient on the newest weights, and correct for the older ones that acted.
+    :param max_worker_restarts: How often in one ``learn()`` each worker may get a new environment for one that failed.
+    :param silence_warning: Warn of a worker that has finished no rollout for this many seconds.
+    """
+
+    _locals_class = ReplayedLocals
+    _team: Team | None = None
+
+    def __init__(
+        self,
+        policy: str | type[ActorCriticPolicy],
+        env: Any,
+        *args: Any,
+        n_workers: int | None = None,
+        backend: str = "thread",
+        vtrace: bool = False,
+        max_worker_restarts: int = 0,
+        silence_warning: float = 60.0,
+        **kwargs: Any,
+    ) -> None:
+        own = {name: value for name, value in locals().items() if name in arguments.RULES}
+        arguments.check(**own)
+        if method := own_method(self, A2CVariant, "train", "collect_rollouts"):
+            raise TypeError(
+                f"A3C's workers would not call this class's {method}(). Use a rollout_buffer_class instead."
+            )
+        self.n_workers: Any = n_workers
+        self.backend, self.vtrace = backend, vtrace
+        self.max_worker_restarts, self.silence_warning = max_worker_restarts, silence_warning
+        try:
+            super().__init__(policy, env, *args, **kwargs)
+        except BaseException:
+            self.close()
+            raise
+
+    def close(self) -> None:
+        """End the workers and close the environments that they made. A ``VecEnv`` that was passed in stays open."""
+        if self._team is not None:
+            self._team.shut_down()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: Any) -> None:
+        self.close()
+
+    def _as_vec_env(self, env: Any, verbose: int) -> VecEnv:
+        self.close()
+        if isinstance(env, VecEnv) or is_vector_env(env):
+            env = self._wrap_env(env, verbose)
+            self._team = self._team_for(env)
+            return env
+        if isinstance(env, list | tuple):
+            self._settle_workers(len(env))
+            functions = env
+        else:
+            functions = sharing_out.as_functions(env, self._settle_workers(DEFAULT_WORKERS))
+        self._team = Team(sharing_out.function_makers(functions, self.n_workers), self.backend)
+        return sharing_out.put_together(WorkerEnvs(self._team), self._team.first.wrappers)
+
+    def _settle_workers(self, default: int) -> int:
+        if self.n_workers is None:
+            self.n_workers = min(default, usable_cores()) if self.backend == "process" else default
+        return self.n_workers
+
+    def _team_for(self, env: VecEnv) -> Team:
+        """The workers for a ``VecEnv``. They start when they are first needed."""
+        base = sharing_out.take_apart(env)[0]
+        if isinstance(base, WorkerEnvs):
+            self.n_workers = len(base.team.makers)
+            return base.team
+        if self.max_worker_restarts:
+            raise ValueError(f"max_worker_restarts needs a way to make new environments. {sharing_out.FUNCTION_FORM}")
+        in_processes = self.backend == "process"
+        makers = sharing_out.part_makers(base, self._settle_workers(env.num_envs), in_processes)
+        return Team(makers, self.backend, lends_envs=not in_processes)
+
+    def _attach(self, env: Any, *args: Any, **kwargs: Any) -> None:
+        size = len(env) if isinstance(env, list | tuple) else getattr(env, "num_envs", None)
+        if self.n_workers and size:  # The saved run may have had more workers than there are environments now.
+            self.n_workers = min(self.n_workers, size)
+        super()._attach(env, *args, **kwargs)
+
+    def _prepare_envs(self) -> None:
+        assert self.env is not None and self._team is not None
+        base = self.env.unwrapped
+        if self.backend == "process" and not isinstance(base, WorkerEnvs):
+            present = self._team_for(self.env)
+            if present.fingerprint != self._team.fingerprint:  # The user has changed what the workers copied.
+                self.close()
+                self._team = present
+        self._team.start()
+        if isinstance(base, WorkerEnvs):
+            base.is_training = True
+            self._after_learn.callback(setattr, base, "is_training", False)
+        elif type(base) in (DummyVecEnv, SubprocVecEnv) and sharing_out.take_apart(self.env)[0] is base:
+            self._forward_env_access(base, WorkerEnvs(self._team))
+
+    def _forward_env_access(self, base: VecEnv, workers: WorkerEnvs) -> None:
+        """While they train, only the workers touch their environments, and a process has the only true copy."""
+        for name in ENV_ACCESS:
+            setattr(base, name, getattr(workers, name))
+            self._after_learn.callback(delattr, base, name)
+
+    def _run(self, total_timesteps: int, callback: BaseCallback, log_interval: int | None) -> None:
+        assert self._team is not None
+        Supervisor(self, self._team, callback, log_interval).run()
+
+    def _env_state(self) -> list[bytes]:
+        raise NotRestorable("A3C's workers are in the middle of their rollouts at any moment")
+
+    def _excluded_save_params(self) -> list[str]:
+        return [*super()._excluded_save_params(), "_team"]

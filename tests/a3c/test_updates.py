@@ -1,0 +1,197 @@
+"""A3C makes A2C's updates, each exactly once, and learns."""
+
+import sys
+import threading
+
+import numpy as np
+import pytest
+import torch as th
+from stable_baselines3.common.env_util import make_vec_env
+from stable_baselines3.common.evaluation import evaluate_policy
+from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
+from stable_baselines3.common.vec_env import VecFrameStack, VecNormalize
+
+from sb3_a2c_variants import A3C, A2CVariant
+from sb3_a2c_variants.engines.fused_optimizer import FusedOptimizer
+from tests.a3c.toys import Calls, ConstantTarget, CountingSGD, Scripted, weights
+
+
+class BatchNormExtractor(BaseFeaturesExtractor):
+    def __init__(self, space):
+        super().__init__(space, space.shape[0])
+        self.norm = th.nn.BatchNorm1d(space.shape[0])
+
+    def forward(self, observations):
+        return self.norm(observations)
+
+
+def cartpoles():
+    return make_vec_env("CartPole-v1", 3, env_kwargs={"max_episode_steps": 17})
+
+
+def normalized_pendulums():
+    return VecFrameStack(VecNormalize(make_vec_env("Pendulum-v1", 2, env_kwargs={"max_episode_steps": 23})), 2)
+
+
+SAME_UPDATES = {
+    "default": (cartpoles, {}),
+    "torch": (cartpoles, {"engine": "torch", "ent_coef": "cosine(0.1, 0)", "learning_rate": "lin_1e-3"}),
+    "n-step": (cartpoles, {"bootstrap_steps": 2, "stop_gradient": False, "critic_learning_rate": 1e-4}),
+    "reinforce": (cartpoles, {"full_episodes": True, "baseline": False, "ent_coef": "auto", "use_rms_prop": False}),
+    "gsde": (normalized_pendulums, {"use_sde": True, "gae_lambda": 0.9, "normalize_advantage": True}),
+    "lstm": (cartpoles, {"policy": "MlpLstmPolicy", "policy_kwargs": {"lstm_hidden_size": 8}}),
+    "adagrad": (cartpoles, {"policy_kwargs": {"optimizer_class": th.optim.Adagrad}}),
+    "batch norm": (cartpoles, {"policy_kwargs": {"features_extractor_class": BatchNormExtractor}}),
+}
+
+
+def trained_twice(algorithm, make_env, settings, **own):
+    model = algorithm(**{"policy": "MlpPolicy", "env": make_env(), "seed": 3} | settings | own)
+    return model.learn(300).learn(150, reset_num_timesteps=False)
+
+
+@pytest.mark.parametrize(("name", "backend"), [*((name, "thread") for name in SAME_UPDATES), ("gsde", "process")])
+def test_one_worker_makes_the_updates_of_a2c(name, backend):
+    expected = trained_twice(A2CVariant, *SAME_UPDATES[name])
+    with trained_twice(A3C, *SAME_UPDATES[name], n_workers=1, backend=backend) as model:
+        th.testing.assert_close(model.policy.state_dict(), expected.policy.state_dict(), rtol=0, atol=1e-7)
+        th.testing.assert_close(*(each.policy.optimizer.state_dict()["state"] for each in (model, expected)))
+        assert (model.num_timesteps, model._n_updates) == (expected.num_timesteps, expected._n_updates)
+        assert [each["r"] for each in model.ep_info_buffer] == [each["r"] for each in expected.ep_info_buffer]
+        assert model.logger.name_to_value["a3c/staleness_max"] == 0
+
+
+@pytest.mark.parametrize("name", ["default", "n-step", "reinforce", "gsde", "lstm"])
+def test_vtrace_changes_nothing_without_lag(name):
+    with trained_twice(A3C, *SAME_UPDATES[name], n_workers=1, vtrace=True) as model:
+        np.testing.assert_allclose(weights(model), weights(trained_twice(A2CVariant, *SAME_UPDATES[name])), atol=2e-4)
+
+
+@pytest.mark.parametrize("engine", ["numba", "torch"])
+@pytest.mark.parametrize(("baseline", "stop_gradient"), [(True, True), (False, True), (True, False)])
+def test_vtrace_gradient_follows_the_formula(engine, baseline, stop_gradient):
+    gamma, gae_lambda, horizon, steps = 0.9, 0.8, 3, 12
+    env = make_vec_env("CartPole-v1", 2, env_kwargs={"max_episode_steps": 11})
+    settings = {"gamma": gamma, "gae_lambda": gae_lambda, "bootstrap_steps": horizon, "n_steps": steps}
+    model = A2CVariant(
+        "MlpPolicy", env, seed=0, engine=engine, baseline=baseline, stop_gradient=stop_gradient, **settings
+    )
+    seen = []
+    names = ("obs_tensor", "actions", "log_probs", "rewards", "new_obs", "dones", "infos")
+    callback = Calls(lambda c: seen.append([np.array(c.locals[name]) for name in names]))
+    model.collect_rollouts(env, model._setup_learn(100, callback)[1], model.rollout_buffer, steps)
+    policy = model.policy
+    policy.load_from_vector(weights(model) + np.random.default_rng(0).normal(0, 0.1, weights(model).shape))
+
+    loss, ratios_seen = 0, []
+    for i in range(2):
+        values, log_probs, ratios, deltas = [], [], [], []
+        for observations, actions, old_log_probs, rewards, new_obs, dones, infos in seen:
+            value, log_prob, _ = policy.evaluate_actions(th.tensor(observations[[i]]), th.tensor(actions[[i]]))
+            following = policy.predict_values(th.tensor(infos[i].get("terminal_observation", new_obs[i]))[None])
+            goes_on = not dones[i] or infos[i]["TimeLimit.truncated"]
+            values.append(value.sum())
+            log_probs.append(log_prob.sum())
+            ratios.append(min(1.0, np.exp(log_prob.item() - old_log_probs[i])))
+            deltas.append(rewards[i] + gamma * goes_on * following.sum() - value.sum())
+        for t in range(steps):
+            advantage = 0
+            for u in range(t, min(t + horizon, steps)):
+                advantage += (gamma * gae_lambda) ** (u - t) * np.prod(ratios[t : u + 1]) * deltas[u]
+                if seen[u][5][i]:
+                    break
+            weight, target = advantage if baseline else advantage + ratios[t] * values[t], values[t] + advantage
+            error = (target.detach() if stop_gradient else target) - values[t]
+            loss += (-log_probs[t] * weight.detach() + 0.5 * error**2) / (2 * steps)
+        ratios_seen += ratios
+    expected = th.autograd.grad(loss, list(policy.parameters()))
+
+    model._compute_gradient(vtrace=True)
+    assert min(ratios_seen) < 0.95 and max(ratios_seen) == 1 and model.rollout_buffer.bootstraps
+    th.testing.assert_close([parameter.grad for parameter in policy.parameters()], list(expected), atol=2e-5, rtol=1e-4)
+
+
+@pytest.mark.parametrize("vtrace", [False, True])
+def test_vtrace_computes_its_gradient_on_the_newest_weights(vtrace):
+    with A3C("MlpPolicy", lambda: Scripted(delay=0.002), n_workers=6, vtrace=vtrace) as model:
+        staleness = model.learn(600, log_interval=None).logger.name_to_value["a3c/staleness_mean"]
+    assert staleness < 1 if vtrace else staleness > 3
+
+
+@pytest.fixture
+def eager_thread_switches():
+    interval = sys.getswitchinterval()
+    sys.setswitchinterval(1e-5)
+    yield
+    sys.setswitchinterval(interval)
+
+
+@pytest.mark.usefixtures("eager_thread_switches")
+def test_sixteen_threads_apply_each_gradient_exactly_once(monkeypatch):
+    """Adam, run by torch over all the gradients in the order of their turns, reaches the same weights."""
+    gradients, by_thread, step = [], set(), FusedOptimizer.step
+
+    def recording_step(optimizer, *settings):
+        gradients.append([parameter.grad.clone() for parameter in optimizer.parameters])
+        by_thread.add(threading.get_ident())
+        return step(optimizer, *settings)
+
+    monkeypatch.setattr(FusedOptimizer, "step", recording_step)
+    settings = {"use_rms_prop": False, "policy_kwargs": {"net_arch": [8]}, "seed": 0}
+    replayed = A2CVariant("MlpPolicy", Scripted(), **settings).policy
+    with A3C("MlpPolicy", lambda: Scripted(delay=1e-4), n_workers=16, **settings) as model:
+        model.learn(4000, log_interval=None)
+        assert sum(model.env.get_attr("steps")) == model.num_timesteps == 5 * len(gradients) == 5 * model._n_updates
+    for gradient in gradients:
+        for parameter, part in zip(replayed.parameters(), gradient, strict=True):
+            parameter.grad = part
+        th.nn.utils.clip_grad_norm_(replayed.parameters(), 0.5)
+        replayed.optimizer.step()
+
+    assert 4000 <= model.num_timesteps < 4000 + 16 * 5 and len(by_thread) == 16
+    assert {state["step"].item() for state in model.policy.optimizer.state.values()} == {len(gradients)}
+    np.testing.assert_allclose(weights(model), replayed.parameters_to_vector(), atol=1e-5)
+    logged = model.logger.name_to_value
+    assert logged["a3c/staleness_max"] >= logged["a3c/staleness_mean"] > 1
+    assert sum(logged[f"a3c/share_worker_{worker}"] for worker in range(16)) == pytest.approx(1)
+
+
+def test_processes_apply_each_gradient_exactly_once_with_any_optimizer():
+    policy_kwargs = {"net_arch": [], "optimizer_class": CountingSGD}
+    settings = {"rollout_buffer_class": ConstantTarget, "max_grad_norm": np.inf, "learning_rate": 2**-8}
+    with A3C(
+        "MlpPolicy", Scripted(delay=1e-3), n_workers=3, backend="process", policy_kwargs=policy_kwargs, **settings
+    ) as model:
+        model.learn(4000, log_interval=None)
+        rollouts = sum(model.env.get_attr("steps")) // 5
+    assert model.policy.value_net.bias.item() == pytest.approx(rollouts * 2**-8, abs=2**-10)
+    assert next(iter(model.policy.optimizer.state.values()))["count"] == rollouts == model._n_updates
+    assert model.logger.name_to_value["a3c/staleness_max"] > 0
+
+
+def test_a_slow_worker_holds_up_no_other():
+    with A3C("MlpPolicy", [lambda: Scripted(delay=0.05), lambda: Scripted(delay=1e-4)]) as model:
+        assert model.learn(2000).logger.name_to_value["a3c/share_worker_0"] < 0.2
+
+
+def best_of_several_evaluations(model, env, steps, good_enough):
+    """A2C's score swings, and several workers are not repeatable, so one fixed moment would make a flaky test."""
+    for _ in range(12):
+        model.learn(steps, reset_num_timesteps=False)
+        if (score := evaluate_policy(model, env, 4)[0]) > good_enough:
+            break
+    return score
+
+
+@pytest.mark.parametrize("backend", ["thread", "process"])
+def test_learns_cartpole(backend):
+    with A3C("MlpPolicy", make_vec_env("CartPole-v1", 8), n_workers=2, backend=backend, seed=0) as model:
+        assert best_of_several_evaluations(model, make_vec_env("CartPole-v1", 4), 20_000, 400) > 400
+
+
+@pytest.mark.parametrize("backend", ["thread", "process"])
+def test_learns_pendulum(backend):
+    env = VecNormalize(make_vec_env("Pendulum-v1", 16), gamma=0.9, norm_obs=False)
+    settings = {"gamma": 0.9, "gae_lambda": 0.9, "n_steps": 8, "learning_rate": 1e-3}
+    with A3C("MlpPolicy", env, n_workers=2, backend=backend, seed=0, **settings) as model:
+        assert best_of_several_evaluations(model, make_vec_env("Pendulum-v1", 4), 60_000, -400) > -400
