@@ -11,6 +11,7 @@ from sb3_a2c_variants import __version__
 from sb3_a2c_variants.presets import preset_names
 from sb3_a2c_variants.study.document import read_value
 from sb3_a2c_variants.study.errors import StudyError
+from sb3_a2c_variants.study.settings import require, whole
 from sb3_a2c_variants.study.spec import Study, bundled_studies
 
 if TYPE_CHECKING:
@@ -100,6 +101,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--seed", type=int, default=0, metavar="N", help="the run that a study makes with this seed (0)")
     add("--out", type=Path, metavar="DIR", help="where to save (a folder in results/, named after the settings)")
     add("--resume", action="store_true", help="go on from the last checkpoint, if there is one")
+    add("--threads", type=int, default=1, metavar="N", help="for the network; more help only a large one (1)")
     add("--checkpoint-minutes", type=float, default=5, metavar="M", help="time between checkpoints (5)")
 
     add = command(_ablate, "ablate", "run a study and write its report", ABLATE)
@@ -141,13 +143,16 @@ def _train(options: argparse.Namespace) -> int:
     settings = parse_settings(options.settings)
 
     from sb3_a2c_variants.study.single import train
+    from sb3_a2c_variants.study.training import limited_threads
 
     def show(point: dict[str, float]) -> None:
         print(f"step {point['steps']:>11,} {point['seconds']:>9.1f} s   score {point['score']:>10.5g}", flush=True)
 
-    out, settings = train(
-        options.env, options.seed, settings, options.out, options.resume, options.checkpoint_minutes, show
-    )
+    require("threads", options.threads, whole(1, 4096))
+    with limited_threads(options.threads):
+        out, settings = train(
+            options.env, options.seed, settings, options.out, options.resume, options.checkpoint_minutes, show
+        )
     actions = "greedy" if settings["eval"]["deterministic"] else "sampled"
     print(f"A score is the mean raw return of {settings['eval']['episodes']} separate episodes with {actions} actions.")
     print(f"Model: {out / 'model.zip'}")

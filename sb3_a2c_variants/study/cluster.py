@@ -2,6 +2,7 @@
 
 import atexit
 import hashlib
+import logging
 import pickle
 import shutil
 import tempfile
@@ -33,7 +34,7 @@ class Cluster:
         self._ours = not ray.is_initialized()
         try:
             if self._ours:
-                ray.init(address, logging_level="ERROR")
+                ray.init(address, logging_level=logging.ERROR)
         except (ConnectionError, ValueError) as error:
             raise StudyError(f"cannot reach a Ray cluster at {address}: {error}") from error
         self.cores = min(jobs or max(1, int(ray.cluster_resources().get("CPU", 1))), MAX_AT_ONCE)

@@ -16,7 +16,8 @@ _UNSET = {"normalize": False, "vectorize": "dummy"}
 
 
 def differences(results: "Results") -> pd.DataFrame:
-    rows, columns = [], {}
+    rows = []
+    columns: dict[str, None] = {}
     for env in results.envs:
         cells = [results.cells[env, variant] for variant in results.variants]
         written = {key: None for cell in cells for key in flatten(cell["settings"])}
@@ -40,7 +41,7 @@ def differences(results: "Results") -> pd.DataFrame:
 
 
 def flatten(settings: Settings, prefix: str = "") -> Settings:
-    flat = {}
+    flat: Settings = {}
     for key, value in settings.items():
         flat |= flatten(value, f"{prefix}{key}.") if isinstance(value, dict) and value else {prefix + key: value}
     return {key: value for key, value in flat.items() if key != "env"} if not prefix else flat

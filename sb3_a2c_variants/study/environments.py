@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec
@@ -74,6 +75,7 @@ def _batched(setup: Setup, count: int, seed: int, vectorize: str) -> VecEnv:
     arguments = dict(settings.get("env_kwargs", {}))
     if "max_episode_steps" in settings:
         arguments["max_episode_steps"] = settings["max_episode_steps"]
+    batch: Any
     if vectorize == "envpool":
         import envpool
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from difflib import get_close_matches
+from textwrap import shorten
 
 
 class Key(str):
@@ -23,9 +24,10 @@ class StudyError(ValueError):
 
 def suggestion(word: str, known: Iterable[str]) -> str:
     """The closest of the known words or, with none close, all of them."""
-    choices = sorted(known)
-    close = get_close_matches(word, choices, n=1)
-    return f"Did you mean {close[0]!r}?" if close else f"Choose from: {', '.join(choices)}."
+    choices = {choice.lower(): choice for choice in sorted(known)}
+    if close := get_close_matches(word.lower(), choices, n=1):
+        return f"Did you mean {choices[close[0]]!r}?"
+    return f"Choose from: {shorten(', '.join(choices.values()), 500)}."
 
 
 def refuse_unknown(keys: Iterable[str], known: Iterable[str], what: str) -> None:

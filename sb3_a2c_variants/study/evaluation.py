@@ -41,7 +41,7 @@ def evaluation_env(setup: Setup, seed: int) -> VecEnv:
 
 def measure(model: Any, env: VecEnv, setup: Setup) -> dict[str, float]:
     """Call each ``function(model, env)`` that the study names. It returns a number, or a dict of numbers."""
-    values = {}
+    values: dict[str, float] = {}
     for reference in setup.settings.get("measures", ()):
         found = resolve(reference, setup.root)(model, env)
         values.update(found if isinstance(found, dict) else {split(reference)[1]: found})

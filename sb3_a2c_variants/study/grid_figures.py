@@ -84,7 +84,7 @@ def _heat_maps(results: "Results", keys: tuple[str, ...], points: Points) -> Fig
         figure.colorbar(image)
         if scores.size <= MAX_NUMBERED_CELLS and len(columns) <= 8:
             for (row, column), score in np.ndenumerate(scores):
-                colour = "black" if image.norm(score) > 0.55 else "white"
+                colour = "black" if score > np.dot(image.get_clim(), (0.45, 0.55)) else "white"
                 panel.text(column, row, number(score), ha="center", va="center", color=colour, fontsize=8)
         _ticks(panel.xaxis, keys[-1], columns)
         _ticks(panel.yaxis, ", ".join(keys[:-1]), [", ".join(row) for row in rows])

@@ -21,6 +21,7 @@ _LOGGED = {
     "value_loss": ("train/value_loss", 1),
     "ent_coef": ("train/ent_coef", 1),
     "grad_norm": ("train/grad_norm", 1),
+    "staleness": ("a3c/staleness_mean", 1),
 }
 
 
@@ -44,7 +45,7 @@ class Recorder(BaseCallback):
         self.on_point = on_point
         self.stop_score = stop_score(setup)
         self.steps = setup.settings["steps"]
-        self.progress: dict[str, Any] = {"points": [], "seconds": 0.0, "due": 0, "reached": False, "logged": {}}
+        self.progress: dict[str, Any] = {"points": [], "seconds": 0.0, "updates": 0, "reached": False, "logged": {}}
         self._clock = 0.0
 
     @property
@@ -73,8 +74,8 @@ class Recorder(BaseCallback):
         del model.run_progress
 
     def _on_rollout_start(self) -> None:
-        self._note_update()
-        if self.progress["due"] <= self.model.num_timesteps < self.steps and not self.progress["reached"]:
+        updated = self._note_update()
+        if updated and self.progress["due"] <= self.model.num_timesteps < self.steps and not self.progress["reached"]:
             self._add_point()
 
     def _on_step(self) -> bool:
@@ -83,16 +84,21 @@ class Recorder(BaseCallback):
     def _on_training_end(self) -> None:
         self._note_update()
 
-    def _note_update(self) -> None:
-        """One update's losses are noisy, so each point has their mean since the point before."""
-        now = time.perf_counter()
-        self.progress["seconds"] += now - self._clock
+    def _note_update(self) -> bool:
+        """Whether there has been an update since the last call; a run may stop and resume within a rollout."""
+        progress, now = self.progress, time.perf_counter()
+        progress["seconds"] += now - self._clock
         self._clock = now
-        log, logged = self.model.logger.name_to_value, self.progress["logged"]
+        if progress["updates"] == self.model._n_updates:
+            return False
+        progress["updates"] = self.model._n_updates
+        # One update's losses are noisy, so each point has their mean since the point before.
+        log, logged = self.model.logger.name_to_value, progress["logged"]
         for name, (key, sign) in _LOGGED.items():
             if key in log:
                 total, count = logged.get(name, (0.0, 0))
                 logged[name] = total + sign * float(log[key]), count + 1
+        return True
 
     def _add_point(self) -> None:
         progress, steps = self.progress, int(self.model.num_timesteps)

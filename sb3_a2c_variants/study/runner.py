@@ -45,8 +45,8 @@ def run_study(
     """Returns the study's index, as written to study.json."""
     if (out / "study.json").exists():
         read_json(out / "study.json")  # never write over a newer format, or a stranger's file
-    out.mkdir(parents=True, exist_ok=True)
     with closing(_workers(out, jobs, ray)) as workers:
+        out.mkdir(parents=True, exist_ok=True)
         checked = {
             id(cell): facts for cell, facts in _in_parallel(partial(_check, workers=workers), study.cells, workers)
         }

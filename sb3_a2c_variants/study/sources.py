@@ -108,7 +108,7 @@ def resolve(reference: str, root: Path, default_home: str = "") -> Any:
     return getattr(module, name)
 
 
-def resolve_class(reference: str, base: type, root: Path, default_home: str = "") -> type:
+def resolve_class(reference: str, base: type, root: Path, default_home: str = "") -> Any:
     """Only a class of the expected kind is ever called with a study's arguments."""
     found = resolve(reference, root, default_home)
     if not (isinstance(found, type) and issubclass(found, base)):

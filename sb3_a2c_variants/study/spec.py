@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING, Any
 
 from sb3_a2c_variants.study.document import read_file
 from sb3_a2c_variants.study.errors import StudyError, key_in, refuse_unknown, suggestion
-from sb3_a2c_variants.study.settings import MAPPING, RUN_RULES, Settings, complete, merge, plain, require, whole
 from sb3_a2c_variants.study.run_setup import MAX_SEED, Setup
+from sb3_a2c_variants.study.settings import MAPPING, RUN_RULES, Settings, complete, merge, plain, require, whole
 
 if TYPE_CHECKING:
     from sb3_a2c_variants.study.results import Results

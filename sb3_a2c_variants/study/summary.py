@@ -18,7 +18,7 @@ _PARTS = ("", "_low", "_high", "_improves", "_improves_low", "_improves_high", "
 
 
 def scales(results: "Results") -> pd.DataFrame:
-    """An environment's ``score_range``, or else the extremes of its variants' IQM curves, which one wild run cannot move."""
+    """An environment's ``score_range``, or the extremes of its IQM curves, which one wild run cannot move."""
     rows = []
     for env in results.envs:
         stated = results.cells[env, results.baseline]["score_range"]
@@ -53,7 +53,7 @@ def scopes(results: "Results") -> list[str]:
 
 
 def summarise(results: "Results") -> pd.DataFrame:
-    rows = []
+    rows: list[dict[str, Any]] = []
     for scope in scopes(results):
         envs = results.envs if scope == POOLED else [scope]
         by_variant = {}
@@ -71,7 +71,7 @@ def summarise(results: "Results") -> pd.DataFrame:
 
 def _estimates(runs: dict[str, list[np.ndarray]], baseline: str) -> dict[str, list[Any]]:
     """For each variant, the values that ``_PARTS`` names, as far as they exist."""
-    estimates = {variant: list(map(float, statistics.iqm_interval(scores))) for variant, scores in runs.items()}
+    estimates: dict[str, list[Any]] = {name: [*map(float, statistics.iqm_interval(runs[name]))] for name in runs}
     rivals = [variant for variant in runs if variant != baseline and baseline in runs]
     if rivals:
         compared = [statistics.probability_of_improvement(runs[variant], runs[baseline]) for variant in rivals]

@@ -7,6 +7,9 @@ from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+import torch
+from threadpoolctl import threadpool_limits
+
 from sb3_a2c_variants.checkpoint import AutoCheckpoint, latest_checkpoint
 from sb3_a2c_variants.study import models
 from sb3_a2c_variants.study.errors import StudyError
@@ -36,7 +39,12 @@ def check(setup: Setup) -> dict[str, Any]:
         # Our constructors' errors start by naming the argument, whose place in the file is known.
         settings = {key: key for key in setup.settings}
         at_fault = [settings[word] for word in re.findall(r"\w+", str(error))[:3] if word in settings]
-        raise StudyError(str(error) if type(error) is ValueError else _describe(error), *at_fault[:1]) from error
+        message = str(error) if type(error) is ValueError else _describe(error)
+        theirs = {(setup.root / name).resolve(): name for name in setup.files}
+        for frame in reversed(traceback.extract_tb(error.__traceback__)):
+            if Path(frame.filename) in theirs:
+                raise StudyError(f"{theirs[Path(frame.filename)]}, line {frame.lineno}: {message}") from error
+        raise StudyError(message, *at_fault[:1]) from error
 
 
 def run(setup: Setup, seed: int, expected: Provenance, scratch: Path | None) -> dict[str, Any]:
@@ -76,6 +84,18 @@ def trained(recorder: Recorder, checkpoints: Path | None, every_minutes: float) 
     with models.closing(models.build_model(setup, recorder.seed, latest)) as model:
         recorder.train(model, *callbacks)
         yield model
+
+
+@contextmanager
+def limited_threads(count: int) -> Iterator[None]:
+    """Sums are rounded differently on other counts of threads, so a run repeats only on the same count."""
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        with threadpool_limits(count):
+            yield
+    finally:
+        torch.set_num_threads(before)
 
 
 def _warm_up(setup: Setup) -> None:

@@ -18,6 +18,7 @@ from typing import IO, Any, Protocol
 from sb3_a2c_variants.study.errors import StudyError
 
 ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1")
+_CPU_QUOTA = Path("/sys/fs/cgroup/cpu.max")
 _GRACE_SECONDS = 20
 
 
@@ -39,11 +40,17 @@ class Workers(Protocol):
 def answer(function: str, *arguments: Any) -> Any:
     from sb3_a2c_variants.study import training
 
-    return getattr(training, function)(*arguments)
+    with training.limited_threads(1):
+        return getattr(training, function)(*arguments)
 
 
 def allowed_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    """Those that the process is bound to, or fewer under a container's quota."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    with suppress(OSError, ValueError):  # no such file, or the quota is "max"
+        quota, period = map(int, _CPU_QUOTA.read_text().split())
+        cores = min(cores, max(1, quota // period))
+    return cores
 
 
 class ThisProcess:
@@ -51,12 +58,7 @@ class ThisProcess:
     shares_disk = True
 
     def call(self, function: str, *arguments: Any, cores: int = 1) -> Any:
-        from threadpoolctl import threadpool_limits
-
-        import sb3_a2c_variants.study.training  # noqa: F401  (loads the libraries whose threads are limited)
-
-        with threadpool_limits(1):
-            return answer(function, *arguments)
+        return answer(function, *arguments)
 
     def close(self) -> None:
         pass

@@ -106,4 +106,5 @@ def weight_sum(model, env):
     return sum(float(weights.detach().double().sum()) for weights in model.policy.parameters())
 
 
+gym.registry.pop("UserConstant-v0", None)  # an earlier test's copy of this file
 gym.register("UserConstant-v0", f"{__name__}:Constant", reward_threshold=4.0)

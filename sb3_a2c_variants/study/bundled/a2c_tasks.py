@@ -44,7 +44,7 @@ class ASplit(_Tabular):
 
 
 class Decoy(_Tabular):
-    """A corridor: action 1 walks on and action 0 leaves. Leaving at once pays ``decoy``, later 0; the far end pays 1."""
+    """A corridor: action 1 walks on, 0 leaves. Leaving at once pays ``decoy``, later 0; the far end pays 1."""
 
     def __init__(self, rooms: int = 6, decoy: float = 0.2) -> None:
         super().__init__(rooms)

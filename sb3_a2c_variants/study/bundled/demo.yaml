@@ -1,5 +1,5 @@
 name: A2C variants on CartPole
-description: Stock A2C beside the same algorithm on our engine, and four switches that stock lacks or sets otherwise.
+description: Stock A2C beside the same algorithm on our engine, three of our switches, and A3C.
 envs: [CartPole-v1]
 steps: 100_000
 seeds: 10
@@ -11,3 +11,4 @@ variants:
   one-step: {bootstrap_steps: 1}
   no stop-gradient: {stop_gradient: false}
   no baseline: {baseline: false}
+  A3C: {algorithm: A3C, n_workers: 2}

@@ -3,7 +3,7 @@ description: In a corridor of six rooms, leaving at once pays 0.2 and walking to
 envs:
   Decoy: {env: ./a2c_tasks.py:Decoy}
 steps: 50_000
-seeds: 10
+seeds: 20
 eval: {episodes: 32, deterministic: false}
 base: {n_envs: 8}
 variants:
