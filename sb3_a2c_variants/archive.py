@@ -4,14 +4,17 @@ import base64
 import io
 import json
 import os
+import pickle
+import re
 import sys
 import zipfile
-import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO
 from uuid import uuid4
+
+import torch as th
 
 PathOrFile = str | os.PathLike | io.BufferedIOBase
 
@@ -44,6 +47,10 @@ def atomic_file(destination: PathOrFile) -> Iterator[BinaryIO]:
         partial.unlink(missing_ok=True)
 
 
+class Unreadable(Exception):
+    """A pickle that cannot be opened here. The message says why."""
+
+
 class Archive:
     """
     A saved model, ours or stock's, read into memory.
@@ -53,41 +60,50 @@ class Archive:
     """
 
     def __init__(self, source: PathOrFile) -> None:
-        self.name = str(getattr(source, "name", "The file") if hasattr(source, "read") else source)
         if isinstance(source, str | os.PathLike):
             path, with_suffix = Path(source), Path(f"{source}.zip")
-            self.content = io.BytesIO(
-                (with_suffix if with_suffix.is_file() and not path.is_file() else path).read_bytes()
-            )
+            path = with_suffix if with_suffix.is_file() and not path.is_file() else path
+            self.name, self.content = str(path), io.BytesIO(path.read_bytes())
         else:
             source.seek(0)
-            self.content = io.BytesIO(source.read())
+            self.name, self.content = str(getattr(source, "name", "The file")), io.BytesIO(source.read())
         try:
-            with zipfile.ZipFile(self.content) as archive:
+            with zipfile.ZipFile(self.content) as archive:  # It compares each member with its checksum.
                 self.members = {name: archive.read(name) for name in archive.namelist()}
             self.data: dict[str, Any] = json.loads(self.members["data"])
-            for needed in ("policy.pth", "policy.optimizer.pth"):
-                self.members[needed]
-        except (zipfile.BadZipFile, zlib.error, EOFError, KeyError, ValueError, OSError, RuntimeError) as error:
-            raise ValueError(
-                f"{self.name} is damaged, or is not a saved model ({type(error).__name__}: {error}). "
-                "Use an earlier checkpoint or another copy of the file."
-            ) from error
-        self.ours: dict[str, Any] = self.data.get(OUR_KEY, {})
-        if self.ours.get("format_version", 0) > FORMAT_VERSION:
+            self.ours: dict[str, Any] = self.data.pop(OUR_KEY, {})
+            is_newer = self.ours.get("format_version", 0) > FORMAT_VERSION
+        except Exception as error:
+            raise self._damaged(f"{type(error).__name__}: {error}") from error
+        if is_newer:
             raise ValueError(
                 f"{self.name} has format version {self.ours['format_version']}, from sb3-a2c-variants "
                 f"{self.ours.get('package_version')}, and this release reads up to {FORMAT_VERSION}. Upgrade it."
             )
+        if missing := {"policy.pth", "policy.optimizer.pth"} - self.members.keys():
+            raise self._damaged(f"it has no {min(missing)}")
+        saved_by = re.search(rb"Python: (\d+\.\d+)", self.members.get("system_info.txt", b""))
+        self._python = saved_by[1].decode() if saved_by else PYTHON
 
-    def cannot_run(self, pickled: bytes) -> bool:
-        """Whether a pickle holds another Python version's bytecode, which could crash this one."""
-        return self.ours.get("python", PYTHON) != PYTHON and b"_make_function" in pickled and b"CodeType" in pickled
+    def unpickle(self, pickled: bytes) -> Any:
+        # Another version's bytecode may load without complaint, and crash the process when it is called.
+        if self._python != PYTHON and b"CodeType" in pickled:
+            raise Unreadable(f"it holds code of Python {self._python}, which Python {PYTHON} cannot run")
+        try:
+            return pickle.loads(pickled)
+        except Exception as error:
+            raise Unreadable(f"it cannot be unpickled ({type(error).__name__}: {error})") from error
 
-    def unreadable_keys(self, table: dict[str, Any]) -> set[str]:
-        packed = {
-            key: value[":serialized:"]
-            for key, value in table.items()
-            if isinstance(value, dict) and ":serialized:" in value
-        }
-        return {key for key, text in packed.items() if self.cannot_run(base64.b64decode(text))}
+    def unpack(self, entry: Any) -> Any:
+        """The value of an entry in one of SB3's tables."""
+        is_packed = isinstance(entry, dict) and ":serialized:" in entry
+        return self.unpickle(base64.b64decode(entry[":serialized:"])) if is_packed else entry
+
+    def optimizer_options(self) -> dict[str, Any]:
+        return th.load(io.BytesIO(self.members["policy.optimizer.pth"]), "cpu", weights_only=True)["param_groups"][0]
+
+    def _damaged(self, cause: str) -> ValueError:
+        return ValueError(
+            f"{self.name} is damaged, or is not a saved A2C model ({cause}). "
+            "Use an earlier checkpoint or another copy of the file."
+        )

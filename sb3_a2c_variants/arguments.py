@@ -49,6 +49,15 @@ def _scheduled(number: Rule) -> Rule:
     return Rule(f"{number.allowed}, or a schedule of such numbers", accepts)
 
 
+def _is_device(value: Any) -> bool:
+    import torch as th  # Here, so that checking a study's settings does not wait for it.
+
+    try:
+        return value == "auto" or bool(th.device(value))
+    except (RuntimeError, TypeError):
+        return False
+
+
 def initial_auto_coefficient(ent_coef: Any) -> float | None:
     """Where ``"auto"`` or ``"auto_0.01"`` starts; ``None`` for any other value."""
     if not isinstance(ent_coef, str) or not ent_coef.startswith("auto"):
@@ -97,12 +106,13 @@ RULES = {
     "rollout_buffer_class": _either(NONE, Rule("a RolloutBuffer class", lambda value: isinstance(value, type))),
     "rollout_buffer_kwargs": KEYWORDS,
     "policy_kwargs": KEYWORDS,
+    "device": Rule("'auto', 'cpu', 'cuda', 'cuda:1' or another torch device", _is_device),
     "engine": _one_of("auto", "numba", "torch"),
     "backend": _one_of("thread", "process"),
     "n_workers": _either(NONE, _whole(1)),
     "max_worker_restarts": _whole(0),
     "silence_warning": POSITIVE,
-    "total_timesteps": FINITE,
+    "total_timesteps": _number("a number", lambda value: not math.isnan(value)),
     "log_interval": _either(NONE, _whole(1)),
     "every_steps": _either(NONE, POSITIVE),
     "every_minutes": _either(NONE, POSITIVE),
@@ -119,7 +129,7 @@ def check(**given: Any) -> None:
             if RULES[name].accepts(value):
                 continue
             detail = ""
-        except ValueError as error:
+        except (ValueError, OverflowError) as error:
             detail = f" {error}"
         raise ValueError(f"{name}={value!r:.200} is not allowed: it must be {RULES[name].allowed}.{detail}")
 
@@ -140,14 +150,15 @@ def scheduled_value(name: str, schedule: schedules.ScheduleLike, progress_remain
         return schedule
     if type(schedule) is schedules.Constant:
         return schedule.value
-    value = schedules.value_at(schedule, progress_remaining, steps)
-    number = float(value) if hasattr(value, "__float__") else value
+    value: Any = schedules.value_at(schedule, progress_remaining, steps)
+    # An array or a tensor of one number will do.
+    number = value.item() if hasattr(value, "item") and math.prod(value.shape) == 1 else value
     if not SCHEDULED[name].accepts(number):
         raise ValueError(
             f"The schedule for {name} returned {value!r} with {progress_remaining:.3g} of the run remaining. "
             f"It must return {SCHEDULED[name].allowed}."
         )
-    return number
+    return float(number)
 
 
 class Checked:
@@ -162,5 +173,13 @@ class Checked:
 
     def __set__(self, model: Any, value: Any) -> None:
         check(**{self.name: value})
+        earlier = vars(model).get(self.name)
+        try:
+            self._put(model, value)
+        except ValueError:  # It does not go with the model's other settings.
+            self._put(model, earlier)
+            raise
+
+    def _put(self, model: Any, value: Any) -> None:
         vars(model)[self.name] = value
         model._setting_changed(self.name)

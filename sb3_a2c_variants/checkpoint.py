@@ -4,15 +4,18 @@ import math
 import os
 import re
 import signal
+import tempfile
 import threading
-import time
 from pathlib import Path
+from time import monotonic
 from typing import Any
 
 from stable_baselines3.common.callbacks import BaseCallback
+from stable_baselines3.common.vec_env import SubprocVecEnv
 
 from sb3_a2c_variants import arguments
 from sb3_a2c_variants.a2c import A2CVariant
+from sb3_a2c_variants.envs.remote import shielded_from
 
 NAME = re.compile(r"checkpoint_(\d+)\.zip")
 SIGNALS = [getattr(signal, name) for name in ("SIGTERM", "SIGUSR1") if hasattr(signal, name)]
@@ -47,7 +50,7 @@ class AutoCheckpoint(BaseCallback):
         self,
         folder: str | os.PathLike,
         every_steps: int | None = None,
-        every_minutes: float | None = None,
+        every_minutes: float | None = 10,
         keep: int = 3,
         verbose: int = 0,
     ) -> None:
@@ -64,23 +67,34 @@ class AutoCheckpoint(BaseCallback):
         if newest > self.model.num_timesteps:
             raise FileExistsError(
                 f"{self.folder} holds a checkpoint at step {newest}, and this run is at {self.model.num_timesteps}. "
-                "Go on from it with load_checkpoint() and reset_num_timesteps=False, or use another folder."
+                "Go on from it with load_checkpoint() and reset_num_timesteps=False, delete it, or use another folder."
             )
         for left_by_a_kill in self.folder.glob(".checkpoint_*.partial"):
             left_by_a_kill.unlink()
 
     def _on_training_start(self) -> None:
+        # A trial, so that an attribute that cannot be pickled or a read-only folder is met now, not hours later.
+        with tempfile.TemporaryFile(dir=self.folder) as trial:
+            self.model.save_checkpoint(trial)
         self._received.clear()
         self._plan_next()
         if threading.current_thread() is threading.main_thread():
-            # The model runs these however learn() ends, last first; on_training_end is skipped after an error.
-            self.model._after_learn.callback(self._pass_on_termination)
-            for number in SIGNALS:
-                self.model._after_learn.callback(signal.signal, number, signal.signal(number, self._on_signal))
+            self._catch_signals()
+
+    def _catch_signals(self) -> None:
+        # The model unwinds this stack however learn() ends; on_training_end is skipped after an error.
+        stack, env = self.model._after_learn, self.model.env
+        stack.callback(self._pass_on_termination)
+        for number in SIGNALS:
+            stack.callback(signal.signal, number, signal.signal(number, self._on_signal) or signal.SIG_DFL)
+        if env is not None and isinstance(env.unwrapped, SubprocVecEnv):
+            stack.enter_context(shielded_from(SIGNALS, env.unwrapped))
+        stack.callback(self._write_if_cut_short)
 
     def _on_rollout_start(self) -> None:
-        if self._received or self.model.num_timesteps >= self._due_step or time.monotonic() >= self._due_time:
-            self._received &= {signal.SIGTERM}
+        is_due = self._received or self.model.num_timesteps >= self._due_step or monotonic() >= self._due_time
+        if is_due and signal.SIGTERM not in self._received:
+            self._received -= set(SIGNALS) - {signal.SIGTERM}
             self._write()
 
     def _on_step(self) -> bool:
@@ -92,13 +106,18 @@ class AutoCheckpoint(BaseCallback):
     def _on_signal(self, number: int, frame: Any) -> None:
         self._received.add(number)
 
+    def _write_if_cut_short(self) -> None:
+        """A scheduler signals every process of a job, so learn() may have ended on a simulator's death."""
+        if signal.SIGTERM in self._received and self.model._is_learning:
+            self.model._end_learning()
+            self._write()
+
     def _pass_on_termination(self) -> None:
         if signal.SIGTERM in self._received:
-            # A scheduler signals every process of a job, so learn() may have ended on a worker's death.
-            if self.model._is_learning:
-                self.model._end_learning()
-                self._write()
+            is_fatal = signal.getsignal(signal.SIGTERM) is signal.SIG_DFL
             signal.raise_signal(signal.SIGTERM)
+            if is_fatal:  # The first process of a container survives it, and must not seem to have finished.
+                raise SystemExit(128 + signal.SIGTERM)
 
     def _write(self) -> None:
         path = self.folder / f"checkpoint_{self.model.num_timesteps}.zip"
@@ -112,4 +131,4 @@ class AutoCheckpoint(BaseCallback):
     def _plan_next(self) -> None:
         steps = self.every_steps
         self._due_step = (self.model.num_timesteps // steps + 1) * steps if steps else math.inf
-        self._due_time = time.monotonic() + 60 * (self.every_minutes or math.inf)
+        self._due_time = monotonic() + 60 * (self.every_minutes or math.inf)

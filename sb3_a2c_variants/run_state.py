@@ -1,64 +1,80 @@
-"""What a checkpoint holds besides the model: the random streams, an open rollout and the environments."""
+"""
+What a checkpoint holds besides the model: the random streams, an open rollout and the environments.
 
-import random
+It names no class of this package, so that a later release can read it whatever has been renamed.
+"""
+
+import pickle
 import warnings
 from typing import Any
 
-import numpy as np
+import cloudpickle
 import torch as th
 
-from sb3_a2c_variants.archive import Archive
+from sb3_a2c_variants import random_streams
+from sb3_a2c_variants.archive import Archive, Unreadable
 from sb3_a2c_variants.base import VariantBase
 from sb3_a2c_variants.engines.noise import Noise
-from sb3_a2c_variants.envs import state as env_state
+from sb3_a2c_variants.envs.state import NotRestorable
+
+MEMBER = "run.pkl"
 
 
-def capture(model: VariantBase) -> dict[str, Any]:
-    """Built-in types and arrays where possible, so that later releases can read it whatever they rename."""
-    run: dict[str, Any] = {
-        "python_random": random.getstate(),
-        "numpy_random": np.random.get_state(),
-        "torch_random": th.get_rng_state().numpy(),
-        "cuda_random": th.cuda.get_rng_state(model.device).numpy() if model.device.type == "cuda" else None,
-        "noise": model._noise.state(),
-        "n_envs": model.n_envs,
-    }
+def capture(model: VariantBase) -> bytes:
+    _refuse_divergence(model)
+    run: dict[str, Any] = {"streams": random_streams.capture(model.device), "noise": model._noise.state()}
     try:
-        run["envs"] = model._env_state()
-    except env_state.NotRestorable as error:
-        return run | {"envs": str(error)}
+        # A pickle of its own: the rest is still of use if this cannot be opened.
+        run["episodes"] = cloudpickle.dumps(_episodes(model))
+    except NotRestorable as error:
+        run["why_no_episodes"] = str(error)
+    return pickle.dumps(run)
+
+
+def restore(model: VariantBase, archive: Archive) -> None:
+    run = pickle.loads(archive.members[MEMBER])
+    model._noise = Noise.from_state(run["noise"])
+    try:
+        if "episodes" not in run:
+            raise NotRestorable(run["why_no_episodes"])
+        _go_on_with(model, archive.unpickle(run["episodes"]))
+    except (NotRestorable, Unreadable) as error:
+        warnings.warn(
+            "New episodes begin, so the run will not be exactly the one that was stopped. "
+            f"The environment's state was not restored: {error}.",
+            stacklevel=3,
+        )
+        assert model.env is not None
+        model.env.seed(model._noise.new_seed())  # The model's seed would replay the run's first episodes.
+    random_streams.restore(run["streams"], model.device)
+
+
+def _episodes(model: VariantBase) -> dict[str, Any]:
     is_open = model._rollout_is_open and model._last_obs is not None
-    return run | {
+    return {
+        "envs": model._env_state(),
+        "n_envs": model.n_envs,
         "position": (model._last_obs, model._last_episode_starts, model._memory),
         "open_rollout": model.rollout_buffer.open_state() if is_open else None,
     }
 
 
-def restore(model: VariantBase, run: dict[str, Any], archive: Archive) -> None:
-    assert model.env is not None
-    model._noise = Noise.from_state(run["noise"])
-    try:
-        if isinstance(run["envs"], str):
-            raise env_state.NotRestorable(run["envs"])
-        if run["n_envs"] != model.n_envs:
-            raise env_state.NotRestorable(f"the run had {run['n_envs']} environments, not {model.n_envs}")
-        if any(map(archive.cannot_run, run["envs"])):
-            raise env_state.NotRestorable("it holds code of another Python version")
-        model._restore_env_state(run["envs"])
-    except env_state.NotRestorable as error:
-        warnings.warn(
-            f"New episodes begin, so the run will not be exactly the one that was stopped. "
-            f"The environment's state was not restored: {error}.",
-            stacklevel=3,
-        )
-        model.env.seed(model._noise.new_seed())  # The model's seed would replay the run's first episodes.
-    else:
-        model._last_obs, model._last_episode_starts, model._memory = run["position"]
-        if run["open_rollout"]:
-            model.rollout_buffer.reopen(run["open_rollout"])
-            model._rollout_is_open = True
-    random.setstate(run["python_random"])
-    np.random.set_state(run["numpy_random"])
-    th.set_rng_state(th.from_numpy(run["torch_random"]))
-    if run["cuda_random"] is not None and model.device.type == "cuda":
-        th.cuda.set_rng_state(th.from_numpy(run["cuda_random"]), model.device)
+def _go_on_with(model: VariantBase, episodes: dict[str, Any]) -> None:
+    if episodes["n_envs"] != model.n_envs:
+        raise NotRestorable(f"the run had {episodes['n_envs']} environments, not {model.n_envs}")
+    model._restore_env_state(episodes["envs"])
+    model._last_obs, model._last_episode_starts, model._memory = episodes["position"]
+    if episodes["open_rollout"]:
+        model.rollout_buffer.reopen(episodes["open_rollout"])
+        model._rollout_is_open = True
+
+
+def _refuse_divergence(model: VariantBase) -> None:
+    """A finite gradient can still overflow the weights, and such a checkpoint would push out a good one."""
+    for name, parameter in model.policy.named_parameters():
+        tensors = [parameter, *model.policy.optimizer.state.get(parameter, {}).values()]
+        if not all(each.isfinite().all() for each in tensors if isinstance(each, th.Tensor)):
+            raise FloatingPointError(
+                f"At step {model.num_timesteps}, {name} or its optimizer state is NaN or infinite, so no checkpoint "
+                "was written. Go on from an earlier one, with a lower learning_rate or max_grad_norm."
+            )

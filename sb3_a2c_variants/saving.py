@@ -1,53 +1,36 @@
-"""
-Saving and loading. A file is SB3's zip with present numbers under stock's keys, so that stock can open it,
-and our settings under one key of our own. A checkpoint is the same file with one more member.
-"""
+"""Saving and loading. A file is SB3's zip, which stock can open. A checkpoint is the same with one more member."""
 
-import base64
-import inspect
-import json
-import pickle
 import warnings
 import zipfile
+from collections import deque
 from collections.abc import Iterable
 from copy import copy
-from dataclasses import asdict
 from functools import partial
 from typing import Any, BinaryIO, Self
 
 import cloudpickle
 import torch as th
-from stable_baselines3 import A2C
 from stable_baselines3.common.base_class import BaseAlgorithm
-from stable_baselines3.common.save_util import data_to_json, json_to_data
-from stable_baselines3.common.vec_env import VecNormalize
 
-from sb3_a2c_variants import __version__, arguments, run_state
-from sb3_a2c_variants.archive import FORMAT_VERSION, OUR_KEY, PYTHON, Archive, PathOrFile, atomic_file
+from sb3_a2c_variants import arguments, run_state, saved_settings
+from sb3_a2c_variants.archive import OUR_KEY, Archive, PathOrFile, atomic_file
 from sb3_a2c_variants.base import VariantBase
-from sb3_a2c_variants.buffer import VariantBuffer
-from sb3_a2c_variants.entropy import EntropyTuner
-from sb3_a2c_variants.envs.statistics import with_statistics
-from sb3_a2c_variants.schedules import Schedule
+from sb3_a2c_variants.envs.statistics import made_usable, with_statistics
+from sb3_a2c_variants.saved_settings import NORMALIZATION, SETTLED
 
-RUN_MEMBER = "run.pkl"
-STOCK_ARGUMENTS = frozenset(inspect.signature(A2C).parameters)
-# The constructor takes these, but a file has already settled them.
+# The constructor takes these, but load() has its own way with them.
 NOT_FOR_LOAD = {"policy", "env", "device", "_init_setup_model"}
 
 
 class Saveable(VariantBase):
     """``save``, ``load`` and checkpoints for :class:`~sb3_a2c_variants.A2CVariant`."""
 
-    # Loaded with the model, and waiting for an environment.
-    _saved_normalization: VecNormalize | None = None
-
     def save(
         self, path: PathOrFile, exclude: Iterable[str] | None = None, include: Iterable[str] | None = None
     ) -> None:
         """Save the model, with ``VecNormalize``'s statistics. If that fails, an earlier file is left as it was."""
         with atomic_file(path) as file:
-            self._write(file, set(exclude or ()), include)
+            self._write(file, set(exclude or ()), set(include or ()))
 
     def save_checkpoint(self, path: PathOrFile) -> None:
         """
@@ -58,10 +41,11 @@ class Saveable(VariantBase):
         if self._is_learning and not self._is_between_updates:
             self._postponed += (partial(self.save_checkpoint, path),)
             return
+        run = run_state.capture(self)
         with atomic_file(path) as file:
-            self._write(file, set(), None)
+            self._write(file, set(), set())
             with zipfile.ZipFile(file, "a") as archive:
-                archive.writestr(RUN_MEMBER, cloudpickle.dumps(run_state.capture(self)))
+                archive.writestr(run_state.MEMBER, run)
 
     @classmethod
     def load(  # type: ignore[override]
@@ -78,21 +62,36 @@ class Saveable(VariantBase):
         Load a file of ours or of stock ``A2C``'s. It holds pickles, so load only files that you trust.
 
         :param env: The environment to train on. It gets the saved ``VecNormalize`` statistics, if there are any.
+        :param custom_objects: Values to use in place of saved ones, which are then not unpickled.
         :param kwargs: Constructor arguments to change.
         """
-        model = cls._read(Archive(path), device, custom_objects or {}, print_system_info, kwargs)
+        archive = Archive(path)
+        model = cls._read(archive, device, custom_objects or {}, kwargs, print_system_info)
         if env is not None:
             model._attach(env, force_reset)
-        elif model._saved_normalization is not None and model._saved_normalization.norm_obs:
+        if model.env is None and model._vec_normalize_env is not None and model._vec_normalize_env.norm_obs:
             warnings.warn(
                 "The model was trained under VecNormalize, so predict() needs normalised observations. Pass env= to "
                 "load(), or pass each through model.get_vec_normalize_env().normalize_obs().",
                 stacklevel=2,
             )
+        elif not archive.ours and model._last_original_obs is not None and model._vec_normalize_env is None:
+            warnings.warn(
+                f"{archive.name} was trained under VecNormalize, whose statistics stock A2C saves in a file of their "
+                "own. Pass env=VecNormalize.load(that_file, env).",
+                stacklevel=2,
+            )
         return model
 
     @classmethod
-    def load_checkpoint(cls, path: PathOrFile, env: Any, device: th.device | str = "auto", **kwargs: Any) -> Self:
+    def load_checkpoint(
+        cls,
+        path: PathOrFile,
+        env: Any,
+        device: th.device | str = "auto",
+        custom_objects: dict[str, Any] | None = None,
+        **kwargs: Any,
+    ) -> Self:
         """
         Take up a run; ``learn(remaining, reset_num_timesteps=False)`` then goes on.
 
@@ -100,28 +99,24 @@ class Saveable(VariantBase):
         :param kwargs: As for :meth:`load`.
         """
         archive = Archive(path)
-        if RUN_MEMBER not in archive.members:
+        if run_state.MEMBER not in archive.members:
             raise ValueError(f"{archive.name} is a saved model, not a checkpoint. Open it with load().")
-        model = cls._read(archive, device, kwargs.pop("custom_objects", None) or {}, False, kwargs)
+        if "seed" in kwargs and kwargs["seed"] != archive.unpack(archive.data["seed"]):
+            raise ValueError("A checkpoint goes on with its own random streams. For another seed, use load().")
+        model = cls._read(archive, device, custom_objects or {}, kwargs, exact=True)
         model._attach(env, force_reset=True, overwrite_statistics=True)
-        run_state.restore(model, pickle.loads(archive.members[RUN_MEMBER]), archive)
+        run_state.restore(model, archive)
         return model
 
     def set_env(self, env: Any, force_reset: bool = True) -> None:
-        """Train on ``env`` from now on. It must have the same spaces and as many environments."""
-        env = self._as_vec_env(env, self.verbose)
-        if self._saved_normalization is not None:
-            env = with_statistics(env, self._saved_normalization)
-        super().set_env(env, force_reset)
-        self._saved_normalization = None
+        """Train on ``env`` from now on. It needs the same spaces and size, and gets the model's statistics."""
+        super().set_env(with_statistics(self._as_vec_env(env, self.verbose), self._vec_normalize_env), force_reset)
 
     def _attach(self, env: Any, force_reset: bool, overwrite_statistics: bool = False) -> None:
         """Give a model that has just been loaded its environment, which may have another size."""
-        env = self._as_vec_env(env, self.verbose)
-        if self._saved_normalization is not None:
-            env = with_statistics(env, self._saved_normalization, overwrite_statistics)
+        env = with_statistics(self._as_vec_env(env, self.verbose), self._vec_normalize_env, overwrite_statistics)
         force_reset |= env.num_envs != self.n_envs
-        self._saved_normalization, self.n_envs = None, env.num_envs
+        self.n_envs = env.num_envs
         super().set_env(env, force_reset)
         if self.seed is not None:
             env.seed(int(self.seed))
@@ -129,44 +124,20 @@ class Saveable(VariantBase):
         self._choose_engine()
 
     def _excluded_save_params(self) -> list[str]:
-        private = [name for name in [*vars(VariantBase), *VariantBase.__annotations__] if name.startswith("_")]
-        ours = set(private) - {"_last_obs", "_last_episode_starts"}
-        return [*super()._excluded_save_params(), *ours, "_saved_normalization", "lr_schedule", OUR_KEY]
+        # What VariantBase declares is built anew, or saved under our key or in a checkpoint's own member.
+        private = {name for name in [*vars(VariantBase), *VariantBase.__annotations__] if name.startswith("_")}
+        return [*super()._excluded_save_params(), *private - {"_last_obs", "_last_episode_starts"}, "lr_schedule"]
 
-    def _write(self, file: BinaryIO, exclude: set[str], include: Iterable[str] | None) -> None:
-        present = {"learning_rate": self.policy.optimizer.param_groups[0]["lr"], "ent_coef": self._present_ent_coef()}
-        for name in ("critic_learning_rate", "target_entropy"):
-            if callable(getattr(self, name)):
-                present[name] = self._present(name, getattr(self, name))
-
-        stock = copy(self)
-        attributes = vars(stock)
-        moved = (self.argument_names() - STOCK_ARGUMENTS - NOT_FOR_LOAD) & attributes.keys()
-        settings = {name: attributes.pop(name) for name in sorted(moved)}
-        if isinstance(self.learning_rate, str | Schedule):
-            settings["learning_rate"], attributes["learning_rate"] = self.learning_rate, present["learning_rate"]
-        settings["ent_coef"], attributes["ent_coef"] = self.ent_coef, present["ent_coef"]
-        if issubclass(self.rollout_buffer_class or object, VariantBuffer):
-            for name, default in (("rollout_buffer_class", None), ("rollout_buffer_kwargs", {})):
-                settings[name], attributes[name] = attributes[name], default
-        settings = {
-            k: str(v) if isinstance(v, Schedule) and v.has_text_form else v
-            for k, v in settings.items()
-            if k not in exclude
-        }
-
-        normalization = self._vec_normalize_env
-        attributes[OUR_KEY] = {
-            "format_version": FORMAT_VERSION,
-            "package_version": __version__,
-            "python": PYTHON,
-            "settings": json.loads(data_to_json(settings)),
-            "present": {name: float(value) for name, value in present.items()},
-            "tuner": self._tuner and asdict(self._tuner),
-            "mean_batch_size": self._mean_batch_size,
-            "vec_normalize": normalization and base64.b64encode(cloudpickle.dumps(normalization)).decode(),
-        }
-        BaseAlgorithm.save(stock, file, exclude, [*(include or ()), OUR_KEY])  # type: ignore[arg-type]
+    def _write(self, file: BinaryIO, exclude: set[str], include: set[str]) -> None:
+        stand_in, left_out = copy(self), {*exclude, *self._excluded_save_params()} - include
+        try:
+            stand_in.__dict__ = saved_settings.to_save(self, left_out)
+            BaseAlgorithm.save(stand_in, file, exclude, include)  # type: ignore[arg-type]
+        except Exception as error:
+            if isinstance(error.__context__, OSError):  # torch hides a full disk behind an error of its own.
+                raise error.__context__ from None
+            _name_what_cannot_be_pickled({name: value for name, value in vars(self).items() if name not in left_out})
+            raise
 
     @classmethod
     def _read(
@@ -174,57 +145,39 @@ class Saveable(VariantBase):
         archive: Archive,
         device: th.device | str,
         custom_objects: dict[str, Any],
-        print_system_info: bool,
         overrides: dict[str, Any],
+        print_system_info: bool = False,
+        exact: bool = False,
     ) -> Self:
-        arguments.refuse_unknown(overrides, cls.argument_names() - NOT_FOR_LOAD, f"{cls.__name__}.load")
+        known = cls.argument_names() - NOT_FOR_LOAD
+        arguments.refuse_unknown(overrides, known, f"{cls.__name__}.load")
+        given = custom_objects | overrides
         arguments.check(
-            **{name: value for name, value in (custom_objects | overrides).items() if name in arguments.RULES}
+            device=device, **{name: given[name] for name in given if name in known & arguments.RULES.keys()}
         )
-        ours = archive.ours
-        saved = {name: value for name, value in ours.get("settings", {}).items() if name in cls.argument_names()}
-        replaced = _stand_ins(archive, archive.data | saved, custom_objects | overrides) | custom_objects
-        settings = json_to_data(json.dumps(saved), replaced | overrides) | overrides
-        if "stats_window_size" in settings:
-            settings["_stats_window_size"] = settings.pop("stats_window_size")
-        optimizer_settings = {name: settings.pop(name) for name in ("use_rms_prop", "rms_prop_eps") if name in settings}
-        if ours.get("tuner") and settings.get("ent_coef") == saved.get("ent_coef"):
-            settings["_tuner"] = EntropyTuner(**ours["tuner"])
-        settings["_mean_batch_size"] = ours.get("mean_batch_size")
+        if SETTLED & overrides.keys():
+            saved_settings.refuse_changes(archive, overrides)
+        given = custom_objects | {name: value for name, value in overrides.items() if name not in SETTLED}
+        attributes = saved_settings.loaded(archive, known, given, exact)
+        normalization = attributes.pop(NORMALIZATION, None)
 
-        model = super().load(archive.content, None, device, replaced, print_system_info, **settings)
+        # SB3 takes custom_objects for the keys of its table, and keywords for any other.
+        others = {name: value for name, value in attributes.items() if name not in archive.data}
+        model = super().load(archive.content, None, device, attributes | {OUR_KEY: None}, print_system_info, **others)
         vars(model).pop(OUR_KEY, None)
-        _refuse_another_optimizer(model.policy.optimizer, **optimizer_settings)
-        if ours.get("vec_normalize"):
-            model._vec_normalize_env = model._saved_normalization = pickle.loads(
-                base64.b64decode(ours["vec_normalize"])
-            )
+        model._vec_normalize_env = model._vec_normalize_env or made_usable(normalization)
+        if model.ep_info_buffer is not None and model.ep_success_buffer is not None:
+            model.ep_info_buffer = deque(model.ep_info_buffer, int(model._stats_window_size))
+            model.ep_success_buffer = deque(model.ep_success_buffer, int(model._stats_window_size))
         return model
 
 
-def _stand_ins(archive: Archive, table: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
-    """Values for what was saved as the bytecode of another Python version."""
-    stand_ins = {}
-    for name in sorted(archive.unreadable_keys(table)):
-        problem = f"{archive.name} holds {name} as code of Python {archive.ours['python']}, which {PYTHON} cannot run."
-        if name in given:
-            stand_ins[name] = given[name]
-        elif name in archive.ours["present"]:
-            stand_ins[name] = archive.ours["present"][name]
-            warnings.warn(f"{problem} It stays at its last value; pass {name}= to change that.", stacklevel=4)
-        else:
-            raise ValueError(f"{problem} Pass it again, with custom_objects={{{name!r}: ...}}.")
-    return stand_ins
-
-
-def _refuse_another_optimizer(
-    optimizer: th.optim.Optimizer, use_rms_prop: bool | None = None, rms_prop_eps: float | None = None
-) -> None:
-    is_rms_prop = "rmsprop" in type(optimizer).__name__.lower()
-    if use_rms_prop not in (None, is_rms_prop) or (
-        is_rms_prop and rms_prop_eps not in (None, optimizer.defaults["eps"])
-    ):
-        raise ValueError(
-            f"use_rms_prop and rms_prop_eps cannot change the saved {type(optimizer).__name__} and its state. "
-            "Leave them out, or make a new model and copy the weights with policy.load_state_dict()."
-        )
+def _name_what_cannot_be_pickled(attributes: dict[str, Any]) -> None:
+    for name, value in attributes.items():
+        try:
+            cloudpickle.dumps(value)
+        except Exception as error:
+            raise TypeError(
+                f"model.{name} cannot be saved: {error}. Leave it out with save(exclude=[{name!r}]), or with a "
+                "subclass's _excluded_save_params()."
+            ) from error

@@ -5,7 +5,6 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-from gymnasium import spaces
 from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_a2c_variants.compiled import kernel
@@ -47,25 +46,22 @@ class Checks:
 
     def __init__(self, env: VecEnv, locate: Locate) -> None:
         self._n_envs, self._locate = env.num_envs, locate
-        self._parts = [
-            (key, (env.num_envs, *part.shape), isinstance(part, spaces.Box))
-            for key, part in parts(env.observation_space).items()
-        ]
+        self._parts = [(key, (env.num_envs, *part.shape)) for key, part in parts(env.observation_space).items()]
 
     def observations(self, observations: Observations) -> Observations:
-        for key, shape, is_box in self._parts:
+        for key, shape in self._parts:
             array = observations if key is None else observations[key]
             if array.shape != shape:
                 array = fitted(array, shape, lambda: "the VecEnv")
                 observations = array if key is None else {**observations, key: array}
-            if is_box and array.dtype.kind == "f" and not all_finite(array.astype(np.float32, copy=False).ravel()):
+            if array.dtype.kind == "f" and not all_finite(array.astype(np.float32, copy=False).ravel()):
                 raise self._fault("observation", key, _first_faulty_row(array))
         return observations
 
     def step(self, result: Step) -> Step:
         observations, rewards, dones, infos = result
-        # Integer rewards would truncate the time-limit bootstrap that is added to them.
-        rewards, dones = np.asarray(rewards, np.float32), np.asarray(dones, bool)
+        # The time-limit bootstrap is added to the rewards, so they must be floats, in an array of our own.
+        rewards, dones = np.array(rewards, np.float32), np.asarray(dones, bool)
         if rewards.shape != (self._n_envs,) or dones.shape != rewards.shape:
             rewards, dones = rewards.reshape(self._n_envs), dones.reshape(self._n_envs)
         if not all_finite(rewards):
@@ -77,11 +73,11 @@ class Checks:
     def _last_observation(self, observation: Observations, index: int) -> None:
         if observation is None:
             return
-        for key, shape, is_box in self._parts:
+        for key, shape in self._parts:
             array = np.asarray(observation if key is None else observation[key])
             if array.shape != shape[1:]:
                 fitted(array, shape[1:], lambda: self._locate(index))
-            if is_box and array.dtype.kind == "f" and not all_finite(array.astype(np.float32, copy=False).ravel()):
+            if array.dtype.kind == "f" and not all_finite(array.astype(np.float32, copy=False).ravel()):
                 raise self._fault("terminal observation", key, index)
 
     def _fault(self, quantity: str, key: str | None, index: int) -> FloatingPointError:

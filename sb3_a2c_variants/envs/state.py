@@ -1,21 +1,38 @@
-"""The state of a ``VecEnv``, its wrappers and its environments, for checkpoints. It is restored in place."""
+"""
+The state of a ``VecEnv``, its wrappers and its environments, for checkpoints.
 
+Each of these layers has its attributes pickled, and gets them back in place: the objects that the user holds stay
+the ones that are stepped.
+"""
+
+import copyreg
 import io
 import pickle
+from collections.abc import Iterator
+from functools import cached_property
+from multiprocessing.connection import Connection
 from typing import Any
 
 import cloudpickle
 import gymnasium as gym
-import numpy as np
 from gymnasium.utils import EzPickle
-from gymnasium.utils.env_checker import data_equivalence
-from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecEnv, VecEnvWrapper
+from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorEnv, VectorWrapper
+from stable_baselines3.common.monitor import Monitor
+from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecEnv, VecEnvWrapper, VecMonitor, VecNormalize
 
-from sb3_a2c_variants.envs.remote import ENTRY, call_on_each
+from sb3_a2c_variants import random_streams
+from sb3_a2c_variants.envs.remote import ENTRY, ProcessesEnded, call_on_each
+from sb3_a2c_variants.envs.statistics import running_statistics
+from sb3_a2c_variants.envs.vector import VectorEnvAdapter
 
-# These belong to the process that is running, not to the run.
-LIVE = {"results_writer", "t_start", "class_attributes", "remotes", "work_remotes", "processes", "step", ENTRY}
-PLAIN = (int, float, str, np.generic, np.ndarray, list, tuple, dict, np.random.Generator)
+# The attributes that belong to the running process, not to the run.
+LIVE: dict[Any, tuple[str, ...]] = {
+    gym.Env: ("step", ENTRY),
+    Monitor | VecMonitor: ("results_writer", "t_start"),
+    VecEnvWrapper: ("class_attributes",),
+    SubprocVecEnv: ("remotes", "work_remotes", "processes"),
+    SyncVectorEnv: ("env_fns",),
+}
 
 
 class NotRestorable(Exception):
@@ -26,102 +43,30 @@ def capture(env: VecEnv) -> list[bytes]:
     """Raises :class:`NotRestorable` unless the state would truly come back."""
     states = [_capture(env)]
     if isinstance(env.unwrapped, SubprocVecEnv):
-        states += call_on_each(env.unwrapped, _capture) or ["the environments in its processes have no Monitor"]
-    for state in states:
-        if isinstance(state, str):
-            raise NotRestorable(state)
+        try:
+            states += call_on_each(env.unwrapped, _capture_in_worker)
+        except ProcessesEnded as error:
+            raise NotRestorable("its processes had ended") from error
+    _raise_first_problem(states)
     return states  # type: ignore[return-value]
 
 
 def restore(env: VecEnv, states: list[bytes]) -> None:
     """Raises :class:`NotRestorable` if ``env`` is not built as the captured one was."""
-    problems = [_restore(env, states[0])]
-    if len(states) > 1 and not problems[0]:
-        problems += call_on_each(env.unwrapped, _restore, states[1:]) or ["its environments have no Monitor"]
-    for problem in filter(None, problems):
-        raise NotRestorable(problem)
+    _raise_first_problem([_restore(env, states[0])])
+    if isinstance(env.unwrapped, SubprocVecEnv):
+        _raise_first_problem(call_on_each(env.unwrapped, _restore, states[1:]))
 
 
-def _layers(outer: Any) -> list[Any]:
-    if isinstance(outer, DummyVecEnv):
-        return [outer, *(layer for env in outer.envs for layer in _layers(env))]
-    if isinstance(outer, VecEnvWrapper):
-        return [outer, *_layers(outer.venv)]
-    return [outer, *_layers(outer.env)] if isinstance(outer, gym.Wrapper) else [outer]
+# An exception would kill a SubprocVecEnv's worker, so these functions return a problem as text.
 
 
-def _names(layers: list[Any]) -> list[str]:
-    return [type(layer).__name__ for layer in layers]
-
-
-class _Pickler(cloudpickle.Pickler):
-    """Writes a layer as its place among the layers, so that references to it reach the live one."""
-
-    def __init__(self, file: io.BytesIO, layers: list[Any]) -> None:
-        super().__init__(file)
-        self._places = {id(layer): place for place, layer in enumerate(layers)}
-
-    def persistent_id(self, item: Any) -> int | None:
-        if id(item) not in self._places and isinstance(item, gym.Env | gym.vector.VectorEnv):
-            _check_comes_back(item)
-        return self._places.get(id(item))
-
-
-class _Unpickler(pickle.Unpickler):
-    def __init__(self, state: bytes, layers: list[Any]) -> None:
-        super().__init__(io.BytesIO(state))
-        self._layers = layers
-
-    def persistent_load(self, place: int) -> Any:
-        return self._layers[place]
-
-
-def _pickles_itself(item: Any) -> bool:
-    hooks = ("__getstate__", "__reduce__", "__reduce_ex__")
-    return not isinstance(item, VecEnv) and any(getattr(type(item), h) is not getattr(object, h) for h in hooks)
-
-
-def _check_comes_back(env: Any) -> None:
-    """Box2D, MuJoCo and others pickle without complaint, but keep only their constructor's arguments."""
-    if not _pickles_itself(env):
-        return
-    if not isinstance(env, EzPickle):
-        copied = vars(cloudpickle.loads(cloudpickle.dumps(env)))
-        plain = {name: value for name, value in vars(env).items() if isinstance(value, PLAIN)}
-        if all(
-            name in copied and data_equivalence(_comparable(v), _comparable(copied[name])) for name, v in plain.items()
-        ):
-            return
-    raise NotRestorable(f"{type(env).__name__} comes back from a pickle without its state")
-
-
-def _comparable(value: Any) -> Any:
-    return value.bit_generator.state if isinstance(value, np.random.Generator) else value
-
-
-def _attributes(layer: Any) -> dict[str, Any]:
-    _check_comes_back(layer)
-    attributes = vars(layer)
-    if _pickles_itself(layer):
-        # What it leaves out of its pickle, such as a connection, stays as the live one has it.
-        kept = layer.__getstate__()
-        attributes = {
-            k: v
-            for k, v in attributes.items()
-            if isinstance(v, PLAIN) or not isinstance(kept, dict) or kept.get(k) is v
-        }
-    return {name: value for name, value in attributes.items() if name not in LIVE}
-
-
-# These two may run in a SubprocVecEnv's worker, which an exception would kill: they return the problem as text.
-
-
-def _capture(outer: Any) -> bytes | str:
+def _capture(outer: Any, streams: dict[str, Any] | None = None) -> bytes | str:
     layers, file = _layers(outer), io.BytesIO()
+    pickler = _Pickler(file, layers)
     try:
-        pickler = _Pickler(file, layers)
-        pickler.dump(_names(layers))
-        pickler.dump([_attributes(layer) for layer in layers])
+        pickler.dump([_describe(layer) for layer in layers])
+        pickler.dump(([_state_of(layer) for layer in layers], streams))
     except NotRestorable as error:
         return str(error)
     except Exception as error:
@@ -129,15 +74,114 @@ def _capture(outer: Any) -> bytes | str:
     return file.getvalue()
 
 
-def _restore(outer: Any, state: bytes) -> str | None:
+def _capture_in_worker(env: gym.Env) -> bytes | str:
+    return _capture(env, random_streams.capture())
+
+
+def _restore(outer: Any, captured: bytes) -> str | None:
     layers = _layers(outer)
-    unpickler = _Unpickler(state, layers)
-    if (names := unpickler.load()) != _names(layers):
-        return f"it was built of {', '.join(dict.fromkeys(names))}, and this one is built otherwise"
+    unpickler = _Unpickler(captured, layers)
+    if (then := unpickler.load()) != (now := [_describe(layer) for layer in layers]):
+        return f"it was built of {', '.join(dict.fromkeys(then))}, and this one of {', '.join(dict.fromkeys(now))}"
     try:
-        attributes = unpickler.load()
+        states, streams = unpickler.load()
     except Exception as error:
-        return f"it cannot be unpickled ({error})"
-    for layer, saved in zip(layers, attributes, strict=True):
-        vars(layer).update(saved)
+        return f"it cannot be unpickled ({error!r})"
+    for layer, state in zip(layers, states, strict=True):
+        if not isinstance(layer, VecEnv) and hasattr(type(layer), "__setstate__"):
+            layer.__setstate__(state)
+        else:
+            vars(layer).update(state)
+    if streams:
+        random_streams.restore(streams)
     return None
+
+
+def _raise_first_problem(results: list[Any]) -> None:
+    for result in results:
+        if isinstance(result, str):
+            raise NotRestorable(result)
+
+
+def _layers(outer: Any) -> list[Any]:
+    inner = []
+    if isinstance(outer, DummyVecEnv | SyncVectorEnv):
+        inner = list(outer.envs)
+    elif isinstance(outer, VecEnvWrapper):
+        # An evaluation environment may share the statistics.
+        inner = [outer.venv, *(running_statistics(outer).values() if isinstance(outer, VecNormalize) else ())]
+    elif isinstance(outer, VectorEnvAdapter):
+        inner = [outer._top]
+    elif isinstance(outer, gym.Wrapper | VectorWrapper):
+        inner = [outer.env]
+    return [outer, *(layer for each in inner for layer in _layers(each))]
+
+
+def _describe(layer: Any) -> str:
+    """Enough to tell that the user has asked for another environment, whose settings must not be overwritten."""
+    spec = vars(layer).get("spec")
+    if not isinstance(spec, gym.envs.registration.EnvSpec):
+        return type(layer).__name__
+    given = [f"{name}={value!r}" for name, value in sorted(spec.kwargs.items()) if isinstance(value, int | float | str)]
+    return f"{spec.id}({', '.join(given)})"
+
+
+def _state_of(item: Any) -> dict[str, Any]:
+    """Box2D, MuJoCo and others pickle without complaint but leave their world out, so nothing may be left out."""
+    if isinstance(item, AsyncVectorEnv):
+        raise NotRestorable("AsyncVectorEnv keeps it in processes that cannot be reached")
+    live = {name for kind, names in LIVE.items() if isinstance(item, kind) for name in names}
+    state: Any = vars(item)
+    if not isinstance(item, VecEnv):
+        # This fails for a compiled class, whose state lies outside its attributes.
+        is_usual = item.__reduce_ex__(2)[0] is copyreg.__newobj__  # type: ignore[attr-defined]
+        needed = [name for name, value in state.items() if value is not None and name not in live]
+        state = item.__getstate__() or {}
+        if not (is_usual and isinstance(state, dict) and all(state.get(name) is not None for name in needed)):
+            raise NotRestorable(f"{type(item).__name__} leaves part of its state out of its pickle")
+    return {name: value for name, value in state.items() if name not in live}
+
+
+class _Pickler(cloudpickle.Pickler):
+    """Writes references to what the new process has already: the layers, and the classes of the user's script."""
+
+    def __init__(self, file: io.BytesIO, layers: list[Any]) -> None:
+        super().__init__(file)
+        self._places = {id(layer): place for place, layer in enumerate(layers)}
+
+    def persistent_id(self, item: Any) -> int | str | None:
+        if id(item) in self._places:
+            return self._places[id(item)]
+        # cloudpickle would make a second class, so that a restored Phase.NIGHT would not equal the script's.
+        if isinstance(item, type) and (item.__module__ == "__main__" or "<locals>" in item.__qualname__):
+            return _full_name(item)
+        if isinstance(item, Connection):
+            raise NotRestorable("it holds a pipe to another process")
+        if isinstance(item, gym.Env | VectorEnv | EzPickle):
+            _state_of(item)
+        return None
+
+
+class _Unpickler(pickle.Unpickler):
+    def __init__(self, captured: bytes, layers: list[Any]) -> None:
+        super().__init__(io.BytesIO(captured))
+        self._layers = layers
+
+    def persistent_load(self, reference: int | str) -> Any:
+        return self._layers[reference] if isinstance(reference, int) else self._classes[reference]
+
+    @cached_property
+    def _classes(self) -> dict[str, type]:
+        """Of two classes with one name, as in a notebook, the later."""
+        return {_full_name(each): each for each in _descendants(object)}
+
+
+def _full_name(kind: type) -> str:
+    return f"{kind.__module__}.{kind.__qualname__}"
+
+
+def _descendants(kind: type) -> Iterator[type]:
+    for child in type.__subclasses__(kind):
+        if child.__bases__[0] is kind:
+            yield child
+            yield from _descendants(child)

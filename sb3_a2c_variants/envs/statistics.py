@@ -12,61 +12,74 @@ from sb3_a2c_variants.spaces import parts
 NEVER_UPDATED = RunningMeanStd().count
 
 
-def running_statistics(wrapper: VecNormalize) -> list[RunningMeanStd]:
-    """Those of the returns, then those of the observations."""
-    observed = vars(wrapper).get("obs_rms", {})
-    return [wrapper.ret_rms, *(observed.values() if isinstance(observed, dict) else [observed])]
+def running_statistics(wrapper: VecNormalize) -> dict[str, RunningMeanStd]:
+    """Those of the returns, and of the observations if they are normalised."""
+    observed = wrapper.obs_rms if wrapper.norm_obs else {}
+    if isinstance(observed, dict):
+        return {"returns": wrapper.ret_rms} | {f"observation {key!r}": observed[key] for key in sorted(observed)}
+    return {"returns": wrapper.ret_rms, "observations": observed}
 
 
-def with_statistics(env: VecEnv, saved: VecNormalize, overwrite: bool = False) -> VecEnv:
+def made_usable(unpickled: VecNormalize | None) -> VecNormalize | None:
+    """Until it has an environment, an unpickled ``VecNormalize`` can be neither copied nor saved again."""
+    if unpickled is not None:
+        unpickled.class_attributes, unpickled.returns = {}, np.zeros(unpickled.num_envs)
+    return unpickled
+
+
+def with_statistics(env: VecEnv, trained: VecNormalize | None, overwrite: bool = False) -> VecEnv:
     """
-    ``env`` with the statistics that a loaded model was trained under.
+    ``env`` with the statistics that a model was trained under.
 
     :param overwrite: Replace even statistics that the environment's own ``VecNormalize`` has gathered.
     """
     present = unwrap_vec_normalize(env)
+    if trained is None or present is trained:
+        return env
     if present is None:
-        return _wrapped(env, saved)
-    ours, theirs = running_statistics(saved), running_statistics(present)
-    if saved.norm_obs != present.norm_obs or (saved.norm_obs and _shapes(ours) != _shapes(theirs)):
+        return _wrapped(env, trained)
+    if _describe(trained) != _describe(present):
         raise ValueError(
-            f"The model was trained under VecNormalize(norm_obs={saved.norm_obs}, norm_obs_keys={saved.norm_obs_keys}) "
-            f"on {saved.observation_space}, and this environment's is set up otherwise. Build it as it was."
+            f"The model was trained under a VecNormalize of {_describe(trained)}, and this environment has one of "
+            f"{_describe(present)}. Give it the same norm_obs and norm_obs_keys, and the same place among the wrappers."
         )
+    pairs = list(zip(running_statistics(trained).values(), running_statistics(present).values(), strict=True))
     if overwrite or present.ret_rms.count <= NEVER_UPDATED:
-        for source, target in zip(ours, theirs, strict=False):
+        present.clip_obs, present.epsilon = trained.clip_obs, trained.epsilon
+        for source, target in pairs:
             vars(target).update(deepcopy(vars(source)))
-    elif not all(np.array_equal(a.var, b.var) for a, b in zip(ours, theirs, strict=False)):
+    elif not all(np.array_equal(source.var, target.var) for source, target in pairs):
         warnings.warn(
-            "The environment's VecNormalize has statistics of its own, which are kept. They differ from those saved "
-            "with the model; to get those, pass a new VecNormalize.",
+            "The environment's VecNormalize has statistics of its own, which are kept. They differ from those that "
+            "the model was trained under; to get those, pass a new VecNormalize.",
             stacklevel=4,
         )
     return env
 
 
-def _wrapped(env: VecEnv, saved: VecNormalize) -> VecEnv:
-    inner = env.venv if isinstance(env, VecTransposeImage) and not _fits(env, saved) else env
-    if not _fits(inner, saved):
+def _wrapped(env: VecEnv, trained: VecNormalize) -> VecEnv:
+    # SB3 transposes raw images, but not normalised ones.
+    inner = env.venv if isinstance(env, VecTransposeImage) and _shapes(env) != _shapes(trained) else env
+    if _shapes(inner) != _shapes(trained):
         raise ValueError(
-            f"The model was trained under VecNormalize on {saved.observation_space}, which this environment lacks. "
-            "Put a new VecNormalize where it was among the wrappers, and the saved statistics will be loaded into it."
+            f"The model was trained under VecNormalize on {trained.observation_space}, which this environment lacks. "
+            "Put a new VecNormalize where it was among the wrappers, and the statistics will be loaded into it."
         )
-    wrapper = deepcopy(saved)
+    wrapper = deepcopy(trained)
     wrapper.set_venv(inner)
-    if saved.norm_obs:
+    wrapper.action_space = inner.action_space  # So that a wrong one is still noticed.
+    if trained.norm_obs:
         warnings.warn(
-            "The model was trained under VecNormalize, so the environment has been wrapped in one with the saved "
+            "The model was trained under VecNormalize, so the environment has been wrapped in one with those "
             "statistics. Step model.get_env(), not the environment that was passed.",
             stacklevel=5,
         )
     return wrapper
 
 
-def _fits(env: VecEnv, saved: VecNormalize) -> bool:
-    found, wanted = parts(env.observation_space), parts(saved.observation_space)
-    return found.keys() == wanted.keys() and all(found[key].shape == wanted[key].shape for key in wanted)
+def _shapes(env: VecEnv) -> dict[str | None, tuple[int, ...]]:
+    return {key: part.shape for key, part in parts(env.observation_space).items()}
 
 
-def _shapes(statistics: list[RunningMeanStd]) -> list[tuple[int, ...]]:
-    return [np.shape(each.mean) for each in statistics]
+def _describe(wrapper: VecNormalize) -> str:
+    return " and ".join(f"{name} {np.shape(each.mean)}" for name, each in running_statistics(wrapper).items())
