@@ -44,7 +44,7 @@ class A2CVariant(Saveable):
     :param baseline: ``False`` weights the actor by the target, not by target minus value.
     :param stop_gradient: ``False`` also differentiates the critic's loss through the values inside its target.
     :param target_entropy: For ``ent_coef="auto"``, in nats: a number or a schedule.
-        ``"auto"`` is half the highest entropy of discrete actions, and 0 for continuous ones.
+        ``"auto"`` is half the highest entropy of discrete actions, and that of half the range of continuous ones.
     :param critic_learning_rate: A number or a schedule for the weights that only the critic uses.
     :param use_masking: Take only the actions that the environment's ``action_masks()`` allows.
     :param engine: ``"numba"``, ``"torch"``, or ``"auto"`` for the fastest that can run the policy.
@@ -203,7 +203,7 @@ class A2CVariant(Saveable):
             raise gradient_fault(self, gradient)
         self._n_updates += 1
         if self._tuner is not None:
-            self._tuner.observe(shortfall)
+            self._tuner.observe(shortfall, gradient.derivatives[0], gradient.samples)
         if self.full_episodes:
             self._mean_batch_size = next_mean_batch_size(self._mean_batch_size, gradient)
         return rate, norm

@@ -1,7 +1,6 @@
 """What a model is made of, and how its parts are kept in step with its attributes."""
 
 import inspect
-import math
 import time
 from collections import deque
 from collections.abc import Callable
@@ -197,7 +196,7 @@ class VariantBase(OnPolicyAlgorithm):
 
     def _restart_tuner(self) -> None:
         start = arguments.initial_auto_coefficient(self.ent_coef)
-        self._tuner = None if start is None else EntropyTuner(math.log(start))
+        self._tuner = None if start is None else EntropyTuner(start)
 
     def _setup_lr_schedule(self) -> None:
         self.lr_schedule = schedules.as_schedule(self.learning_rate)
