@@ -75,7 +75,6 @@ def outcomes(tmp_path_factory):
     return unbroken, json.loads(run_script(RESUME_ALL, folder, str(STEPS), folder=folder))
 
 
-@pytest.mark.xdist_group("resume")
 @pytest.mark.parametrize("name", RUNS)
 def test_a_run_resumed_in_a_new_process_ends_exactly_as_one_that_never_stopped(outcomes, name):
     unbroken, resumed = outcomes

@@ -1,10 +1,13 @@
 """Running our own code on each environment, also inside a ``SubprocVecEnv``'s processes."""
 
+import os
 import signal
 import sys
+import tempfile
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
-from typing import Any
+from contextlib import contextmanager
+from functools import partial
+from typing import Any, NamedTuple
 
 import gymnasium as gym
 from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv
@@ -39,16 +42,26 @@ def call_on_each(
 @contextmanager
 def shielded_from(signals: Sequence[int], env: SubprocVecEnv) -> Iterator[None]:
     """Let the environments' processes outlive these signals, which are often sent to every process of a job."""
-    earlier = call_on_each(env, _swap_handlers, [dict.fromkeys(signals, _do_nothing)] * env.num_envs)
-    try:
+    # The shield lasts as long as this file: lifting it by a command would wait for ever on a stuck environment.
+    with tempfile.NamedTemporaryFile(prefix="sb3-a2c-variants-") as flag:
+        call_on_each(env, partial(_raise_shield, signals, flag.name))
         yield
-    finally:
-        with suppress(ProcessesEnded):
-            call_on_each(env, _swap_handlers, earlier)
 
 
-def _swap_handlers(env: gym.Env, handlers: dict[int, Any]) -> dict[int, Any]:
-    return {number: signal.signal(number, handler) or signal.SIG_DFL for number, handler in handlers.items()}
+class _Shield(NamedTuple):
+    flag: str
+    earlier_handler: Any
+
+    def __call__(self, number: int, frame: Any) -> None:
+        if not os.path.exists(self.flag):
+            signal.signal(number, self.earlier_handler)
+            signal.raise_signal(number)
+
+
+def _raise_shield(signals: Sequence[int], flag: str, env: gym.Env) -> None:
+    for number in signals:
+        handler = signal.getsignal(number) or signal.SIG_DFL
+        signal.signal(number, _Shield(flag, handler.earlier_handler if isinstance(handler, _Shield) else handler))
 
 
 def _do_nothing(number: int, frame: Any) -> None:

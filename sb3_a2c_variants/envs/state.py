@@ -104,7 +104,7 @@ def _raise_first_problem(results: list[Any]) -> None:
 
 
 def _layers(outer: Any) -> list[Any]:
-    inner = []
+    inner: list[Any] = []
     if isinstance(outer, DummyVecEnv | SyncVectorEnv):
         inner = list(outer.envs)
     elif isinstance(outer, VecEnvWrapper):
@@ -181,6 +181,7 @@ def _full_name(kind: type) -> str:
 
 
 def _descendants(kind: type) -> Iterator[type]:
+    child: type
     for child in type.__subclasses__(kind):
         if child.__bases__[0] is kind:
             yield child

@@ -1,0 +1,29 @@
+# Each target sets up .venv first, with the versions in constraints.txt.
+PYTHON ?= python3
+BIN = .venv/bin
+INSTALL = $(BIN)/python -m pip install --constraint constraints.txt --editable
+
+.PHONY: demo test lint
+
+demo: .venv/.plain
+	$(BIN)/a2c-variants ablate demo --out results
+
+# The tests' networks are tiny, so a second thread in each of the two test processes would only get in the way.
+test: .venv/.dev
+	OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 MKL_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
+
+lint: .venv/.dev
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+
+.venv/.plain: setup.cfg constraints.txt | $(BIN)/python
+	$(INSTALL) .
+	touch $@
+
+.venv/.dev: setup.cfg constraints.txt | $(BIN)/python
+	$(INSTALL) ".[dev]"
+	touch $@ .venv/.plain
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
