@@ -1,13 +1,15 @@
 """Mixes of arguments, environments and buffers that cannot work, each refused with its reason."""
 
+import warnings
 from typing import TYPE_CHECKING
 
 from gymnasium import spaces
 from sb3_contrib.common.maskable.utils import is_masking_supported
 from sb3_contrib.common.recurrent.policies import RecurrentActorCriticPolicy
+from stable_baselines3.common.buffers import RolloutBuffer
 
 from sb3_a2c_variants import schedules
-from sb3_a2c_variants.buffer import overrides
+from sb3_a2c_variants.buffer import VariantBuffer, extended, overrides
 from sb3_a2c_variants.entropy import highest_entropy
 
 if TYPE_CHECKING:
@@ -57,6 +59,8 @@ def _horizon(model: "A2CVariant") -> str | None:
 def _entropy(model: "A2CVariant") -> str | None:
     target = model.target_entropy
     if model._tuner is None:
+        if target != "auto":  # Not an error, so that a grid over ent_coef can keep one target for all its runs.
+            warnings.warn(f"target_entropy={target!r} has no effect unless ent_coef is 'auto'.", stacklevel=1)
         return None
     if model.policy.squash_output:
         return (
@@ -89,7 +93,14 @@ def _lstm(model: "A2CVariant") -> str | None:
 
 
 def _buffer(model: "A2CVariant") -> str | None:
-    kind, in_use = type(model.rollout_buffer), _variants_in_use(model)
+    present = type(model.rollout_buffer)  # While A3C learns, a stand-in that is no buffer at all.
+    if issubclass(present, RolloutBuffer) and not issubclass(present, VariantBuffer):
+        return (
+            f"model.rollout_buffer has been replaced by a {present.__name__}. To change a rollout's length, set "
+            "model.n_steps alone. For a buffer of your own, pass rollout_buffer_class."
+        )
+    kind = extended(model.rollout_buffer_class, isinstance(model.observation_space, spaces.Dict))
+    in_use = _variants_in_use(model)
     # What each of a buffer's own methods would silently undo.
     broken_by = {
         "compute_returns_and_advantage": {"bootstrap_steps", "stop_gradient", "vtrace"} - kind.honours,
