@@ -4,6 +4,7 @@ import os
 import platform
 import time
 from collections.abc import Callable
+from copy import deepcopy
 from importlib.metadata import version
 from pathlib import Path
 
@@ -28,9 +29,16 @@ def hardware():
 
 
 def learner(model, threads=1, **learn_arguments) -> Runner:
-    """``model.learn()`` with this many torch threads."""
+    """
+    ``model.learn()`` with this many torch threads.
+
+    Each round starts from the first weights, which act at random as :func:`bare` does: what a step costs can
+    depend on the policy, in LunarLander by a third.
+    """
+    first_weights = deepcopy(model.policy.state_dict())
 
     def run(steps):
+        model.policy.load_state_dict(first_weights)
         th.set_num_threads(threads)
         before = model.num_timesteps
         model.learn(steps, reset_num_timesteps=False, **learn_arguments)

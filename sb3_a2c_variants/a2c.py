@@ -17,7 +17,7 @@ from stable_baselines3.common.type_aliases import MaybeCallback
 from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_a2c_variants import arguments
-from sb3_a2c_variants.callback_locals import Locals, acts_at_rollout_start, listens
+from sb3_a2c_variants.callback_locals import Locals, listens, overridden
 from sb3_a2c_variants.collector import Collector
 from sb3_a2c_variants.entropy import auto_target
 from sb3_a2c_variants.inheritance import own_method
@@ -150,6 +150,7 @@ class A2CVariant(Saveable):
             )
             names = self._locals_class({**locals(), "iteration": 0})
             callback.on_training_start(names, globals())  # type: ignore[arg-type]
+            names.note_holders(callback)
             self._run(total_timesteps, callback, log_interval)
             self._end_learning()
             callback.on_training_end()
@@ -159,7 +160,7 @@ class A2CVariant(Saveable):
         assert self.env is not None
         # Whether the engine still fits the policy needs checking only after code that is not ours has run.
         own_loop = bool(own_method(self, A2CVariant, "collect_rollouts", "train", "dump_logs"))
-        self._may_change_before_rollout = own_loop or acts_at_rollout_start(callback)
+        self._may_change_before_rollout = own_loop or overridden(callback, "on_rollout_start", "_on_rollout_start")
         self._may_change_before_update = own_loop or listens(callback)
         self._current_engine()
         iteration = 0

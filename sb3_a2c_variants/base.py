@@ -5,7 +5,7 @@ import time
 from collections import deque
 from collections.abc import Callable
 from contextlib import ExitStack
-from functools import cache
+from functools import cache, cached_property
 from typing import Any
 
 import numpy as np
@@ -60,7 +60,6 @@ class VariantBase(OnPolicyAlgorithm):
     rollout_buffer: VariantBuffer
     _last_obs: Any
     _last_episode_starts: np.ndarray
-    _engine: Engine
     _noise: Noise
     _after_learn: ExitStack
     """Undoes, however ``learn()`` ends, what it or its callbacks have set up."""
@@ -86,6 +85,17 @@ class VariantBase(OnPolicyAlgorithm):
     def engine_name(self) -> str:
         """The engine that runs the policy as it is now: ``"numba"`` or ``"torch"``."""
         return self._current_engine().name
+
+    def __getstate__(self) -> dict[str, Any]:
+        """An engine is bound to one policy's memory, and a collector to one model, so a copy makes its own."""
+        return {
+            name: value for name, value in vars(self).items() if name not in ("_engine", "_collector", "_after_learn")
+        }
+
+    @cached_property
+    def _engine(self) -> Engine:
+        self._choose_engine()
+        return vars(self)["_engine"]
 
     @classmethod
     @cache
@@ -231,7 +241,7 @@ class VariantBase(OnPolicyAlgorithm):
         """Stock's, except that the environments are reset through our checks."""
         self.start_time = time.time_ns()
         if reset_num_timesteps or self.ep_info_buffer is None:
-            self.ep_info_buffer, self.ep_success_buffer = (deque(maxlen=self._stats_window_size) for _ in range(2))
+            self.ep_info_buffer, self.ep_success_buffer = (deque(maxlen=int(self._stats_window_size)) for _ in range(2))
         if reset_num_timesteps:
             self.num_timesteps, self._last_obs = 0, None
         self._num_timesteps_at_start = self.num_timesteps

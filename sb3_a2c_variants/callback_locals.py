@@ -1,13 +1,13 @@
 """The ``locals`` that callbacks see."""
 
 from collections import UserDict
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 import torch as th
-from stable_baselines3.common.callbacks import BaseCallback, CallbackList, ConvertCallback
+from stable_baselines3.common.callbacks import BaseCallback, CallbackList, ConvertCallback, EventCallback
 
-from sb3_a2c_variants.inheritance import own_method
 from sb3_a2c_variants.spaces import map_parts
 
 TENSORS = frozenset({"obs_tensor", "values", "log_probs"})
@@ -15,6 +15,13 @@ TENSORS = frozenset({"obs_tensor", "values", "log_probs"})
 
 class Locals(UserDict[str, Any]):
     """Stock's names. Those that are tensors in stock are kept as arrays until somebody reads them."""
+
+    reaches_all = False
+    """Whether every callback holds this very object, so that ``update_locals`` would do nothing."""
+
+    def note_holders(self, callback: BaseCallback) -> None:
+        all_hold_it = all(member.locals is self for member in members(callback))  # type: ignore[comparison-overlap]
+        self.reaches_all = all_hold_it and not overridden(callback, "update_locals", "update_child_locals")
 
     def __getitem__(self, name: str) -> Any:
         value = self.data[name]
@@ -25,7 +32,7 @@ class Locals(UserDict[str, Any]):
         return value
 
     def update(self, *others: Any, **names: Any) -> None:
-        # Every callback of a learn() holds this one object, and is asked at each step to update it with itself.
+        # A callback that holds this object is asked to update it with itself, which would read every name.
         if names or len(others) != 1 or others[0] is not self:
             super().update(*others, **names)
 
@@ -38,7 +45,17 @@ def listens(callback: BaseCallback) -> bool:
     return type(callback) is not ConvertCallback or callback.callback is not None
 
 
-def acts_at_rollout_start(callback: BaseCallback) -> bool:
-    if type(callback) is CallbackList:
-        return any(map(acts_at_rollout_start, callback.callbacks))
-    return own_method(callback, BaseCallback, "on_rollout_start", "_on_rollout_start") is not None
+def members(callback: BaseCallback) -> Iterator[BaseCallback]:
+    """A callback, and those to which SB3's lists and events pass on its calls."""
+    yield callback
+    if isinstance(callback, CallbackList):
+        for child in callback.callbacks:
+            yield from members(child)
+    elif isinstance(callback, EventCallback) and callback.callback is not None:
+        yield from members(callback.callback)
+
+
+def overridden(callback: BaseCallback, *methods: str) -> bool:
+    """Whether the callback or one of its members has a version of these methods that is not SB3's."""
+    found = (getattr(member, name) for member in members(callback) for name in methods)
+    return any(getattr(method, "__module__", None) != BaseCallback.__module__ for method in found)

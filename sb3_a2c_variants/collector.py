@@ -35,6 +35,7 @@ class Collector:
     def __init__(self, model: "A2CVariant", env: VecEnv) -> None:
         self.model, self.env = model, env
         self._stepper = Stepper(env, self._locate_next)
+        self._names: Any = None
         self.cancelled = False
         """Another thread may set this, to stop the rollout as a callback would."""
 
@@ -55,9 +56,8 @@ class Collector:
             self._open_rollout(buffer, n_rollout_steps)
         names = None
         if listens(callback):
-            names = callback.locals if isinstance(callback.locals, Locals) else Locals()
-            names.data.update(self=model, env=self.env, callback=callback, rollout_buffer=buffer)
-            names.data["n_rollout_steps"] = n_rollout_steps
+            names = self._names_for(callback)
+            names.data["rollout_buffer"], names.data["n_rollout_steps"] = buffer, n_rollout_steps
             callback.on_rollout_start()
         if model._may_change_before_rollout:
             model._current_engine()
@@ -73,9 +73,16 @@ class Collector:
         model._rollout_is_open = False
         if names is not None:
             names.data["n_steps"], names.data["values"] = buffer.pos, last_values
-            callback.update_locals(names)  # type: ignore[arg-type]
+            if not names.reaches_all:
+                callback.update_locals(names)  # type: ignore[arg-type]
             callback.on_rollout_end()
         return True
+
+    def _names_for(self, callback: BaseCallback) -> Locals:
+        if callback.locals is not self._names:
+            self._names = callback.locals if isinstance(callback.locals, Locals) else Locals()
+            self._names.data.update(self=self.model, env=self.env, callback=callback)
+        return self._names
 
     def _open_rollout(self, buffer: VariantBuffer, n_rollout_steps: int) -> None:
         model = self.model
@@ -120,7 +127,8 @@ class Collector:
                 seen["actions"], seen["clipped_actions"] = actions, env_actions
                 seen["values"], seen["log_probs"] = values, log_probs
                 seen["new_obs"], seen["rewards"], seen["dones"], seen["infos"] = new_obs, rewards, dones, infos
-                callback.update_locals(names)  # type: ignore[arg-type]
+                if not names.reaches_all:
+                    callback.update_locals(names)  # type: ignore[arg-type]
                 going_on = callback.on_step()
 
             if True in dones.tolist():  # Several times faster than dones.any().

@@ -52,6 +52,7 @@ class Recorder(stock.BaseCallback):
         super().__init__()
         self.init_callback(model)
         self.locals = Locals()  # type: ignore[assignment]
+        self.locals.note_holders(self)  # type: ignore[attr-defined]
         self._seen = self.locals.data  # type: ignore[attr-defined]
         self._steps: list[tuple[Any, ...]] = []
 

@@ -6,11 +6,13 @@ from typing import Any
 import numpy as np
 import torch as th
 from stable_baselines3.common.policies import ActorCriticPolicy
+from stable_baselines3.common.preprocessing import is_image_space
 from stable_baselines3.common.torch_layers import NatureCNN
 
 from sb3_a2c_variants.engines.base import Batch, Engine, Evaluation, Memory, NetworkEngine, NetworkOutputs
-from sb3_a2c_variants.engines.distributions import Head
+from sb3_a2c_variants.engines.distributions import Distribution, Head
 from sb3_a2c_variants.engines.noise import Noise
+from sb3_a2c_variants.inheritance import own_method
 from sb3_a2c_variants.spaces import Observations, map_parts, policy_input
 
 
@@ -28,8 +30,6 @@ class AutogradEngine(Engine):
         self._device = policy.device
         self._has_log_std = hasattr(policy, "log_std")
         self._knows_critic = False
-        # Convolutions are faster on channels-last images, but a user's own extractor may call .view() on them.
-        self._channels_last = type(policy.features_extractor) is NatureCNN
 
     def log_std(self) -> np.ndarray | None:
         return to_array(self.policy.log_std) if self._has_log_std else None
@@ -37,8 +37,7 @@ class AutogradEngine(Engine):
     def _inputs(self, observations: Observations, training: bool = False) -> Any:
         if self.policy.training != training:
             self.policy.set_training_mode(training)
-        tensors = map_parts(self._tensor, policy_input(observations, self.policy.observation_space))
-        return tensors.contiguous(memory_format=th.channels_last) if self._channels_last else tensors
+        return map_parts(self._tensor, policy_input(observations, self.policy.observation_space))
 
     def _tensor(self, array: np.ndarray) -> th.Tensor:
         return th.as_tensor(array, device=self._device)
@@ -68,6 +67,17 @@ def _leaves(outputs: Sequence[th.Tensor]) -> set[th.Tensor]:
 
 class TorchEngine(AutogradEngine, NetworkEngine):
     """A policy with any extractors and layers, which leaves the way from them to an action as SB3 has it."""
+
+    def __init__(self, policy: ActorCriticPolicy, distribution: Distribution) -> None:
+        super().__init__(policy, distribution)
+        # Only for SB3's own CNN: a user's extractor may call .view(), which fails on channels-last images.
+        self._takes_pixels = (
+            type(policy.features_extractor) is NatureCNN
+            and policy.share_features_extractor
+            and policy.normalize_images
+            and is_image_space(policy.observation_space)
+            and not own_method(policy, ActorCriticPolicy, "extract_features")
+        )
 
     def values(self, observations: Observations, memory: Memory) -> np.ndarray:
         with th.no_grad():
@@ -101,6 +111,10 @@ class TorchEngine(AutogradEngine, NetworkEngine):
 
     def _features(self, inputs: Any) -> tuple[Any, Any]:
         """The actor's features and the critic's."""
+        if self._takes_pixels and inputs.dtype == th.uint8:
+            # SB3's preprocessing with one large array in place of two, in the order that convolutions like best.
+            shared = self.policy.features_extractor(inputs.contiguous(memory_format=th.channels_last).float().div_(255))
+            return shared, shared
         features: Any = self.policy.extract_features(inputs)
         return (features, features) if self.policy.share_features_extractor else features
 

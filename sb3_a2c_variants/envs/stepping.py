@@ -139,4 +139,4 @@ def _keep_last_observations(env: gym.Env) -> None:
 
 def _step_and_keep_last(env: gym.Env, action: Any) -> tuple[Any, ...]:
     observation, reward, terminated, truncated, info = type(env).step(env, action)
-    return deepcopy(observation) if terminated or truncated else observation, reward, terminated, truncated, info
+    return deepcopy(observation) if terminated or truncated else observation, reward, terminated, truncated, dict(info)
