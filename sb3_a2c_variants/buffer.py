@@ -40,6 +40,10 @@ class VariantBuffer(RolloutBuffer):
 
     bootstrap_steps: int | None = None
     observations: Observations
+    last_observations: Observations
+    first_memory: Memory
+    ratios: np.ndarray | None
+    _before_own_get: dict[str, Any]
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         self._clear_extras()
@@ -187,12 +191,12 @@ class VariantBuffer(RolloutBuffer):
     def _clear_extras(self) -> None:
         self.bootstraps: list[Bootstrap] = []
         self.masks: list[np.ndarray] = []
-        self.first_memory: Memory = None
-        self.last_observations: Observations = None
-        self.ratios: np.ndarray | None = None
+        self.first_memory = None
+        self.last_observations = None
+        self.ratios = None
         self.episode_lengths: np.ndarray | None = None
         """With ``full_episodes``, how many of each environment's steps count; 0 while its episode goes on."""
-        self._before_own_get: dict[str, Any] = {}
+        self._before_own_get = {}
         self._settings_used: tuple[Any, ...] = ()
 
     def _find_layout(self) -> list[tuple[Any, Any, Any]]:

@@ -140,7 +140,8 @@ class Piecewise(Schedule):
         super().__init__(steps=steps)
 
     def at(self, elapsed: float) -> float:
-        return float(np.interp(elapsed, *zip(*self.points, strict=True)))
+        fractions, values = zip(*self.points, strict=True)
+        return float(np.interp(elapsed, fractions, values))
 
     def extremes(self) -> Sequence[float]:
         return [value for _, value in self.points]

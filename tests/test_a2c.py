@@ -163,3 +163,12 @@ def test_a_horizon_longer_than_the_rollout_needs_whole_episodes():
         model.learn(15)
     model.n_steps = 8
     assert model.learn(15).num_timesteps == 24
+
+
+@pytest.mark.parametrize("steps_before", [0, 30])
+def test_a_deep_copy_goes_its_own_way(engine, steps_before):
+    model = A2CVariant("MlpPolicy", diaries(), seed=0, engine=engine).learn(steps_before)
+    twin, before = deepcopy(model), weights_of(model)
+    twin.learn(30, reset_num_timesteps=False)
+    assert weights_of(model).equal(before)
+    assert weights_of(model.learn(30, reset_num_timesteps=False)).equal(weights_of(twin))

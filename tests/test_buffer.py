@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from stable_baselines3 import A2C
 from stable_baselines3.common.buffers import DictRolloutBuffer, ReplayBuffer, RolloutBuffer
+from stable_baselines3.common.vec_env import VecNormalize
 
 from sb3_a2c_variants import A2CVariant
 from sb3_a2c_variants.buffer import VariantBuffer
@@ -127,3 +128,25 @@ def test_a_get_that_splits_the_rollout_is_refused():
 
     with pytest.raises(ValueError, match="whole rollout as one batch"):
         A2CVariant("MlpPolicy", diaries(), rollout_buffer_class=Halving).learn(15)
+
+
+def test_an_integer_box_keeps_its_normalised_values():
+    model, seen = A2CVariant("MlpPolicy", VecNormalize(diaries(observations="integers"))), []
+    model.learn(15, Hooks(step=lambda self: seen.append(self.locals["obs_tensor"].numpy())))
+    assert (model.rollout_buffer.observations == seen).all() and (np.round(seen) != seen).any()
+
+
+def test_a_replaced_buffer_is_refused_with_the_remedy():
+    model = A2CVariant("MlpPolicy", diaries())
+    model.rollout_buffer = RolloutBuffer(8, model.observation_space, model.action_space, n_envs=3)
+    with pytest.raises(ValueError, match=r"set model\.n_steps alone"):
+        model.learn(24)
+
+
+@pytest.mark.parametrize("policy", ["MultiInputPolicy", "MultiInputLstmPolicy"])
+def test_sampling_the_buffer_in_a_callback_changes_nothing(policy):
+    def trained(callback=None):
+        variant = {"stop_gradient": False, "use_masking": True, "full_episodes": True, "seed": 0}
+        return weights_of(A2CVariant(policy, diaries(observations="dict"), **variant).learn(30, callback))
+
+    assert trained(Hooks(rollout_end=lambda self: list(self.model.rollout_buffer.get(4)))).equal(trained())

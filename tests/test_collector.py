@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from gymnasium import spaces
 from gymnasium.wrappers import TimeLimit
+from stable_baselines3.common.vec_env import DummyVecEnv
 
 from sb3_a2c_variants import A2CVariant, collector
 from tests.reference import assert_trains_as_the_reference, ended
@@ -81,3 +82,15 @@ def test_an_environment_may_change_its_action_in_place():
 
     for actions in "multi_discrete", "multi_binary", "box":
         assert_trains_as_the_reference(copies(lambda actions=actions: Scribbler(actions=actions), 2), steps=10)
+
+
+def test_a_bootstrap_is_not_added_to_the_environments_own_rewards():
+    class Constant(DummyVecEnv):
+        rewards = np.ones(2, np.float32)
+
+        def step_wait(self):
+            observations, _, dones, infos = super().step_wait()
+            return observations, self.rewards, dones, infos
+
+    A2CVariant("MlpPolicy", Constant([Diary] * 2), seed=0).learn(40)
+    assert Constant.rewards.tolist() == [1, 1]
