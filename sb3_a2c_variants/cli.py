@@ -1,6 +1,7 @@
 """The ``a2c-variants`` command. Everything slow to import is imported by the subcommand that needs it."""
 
 import argparse
+import io
 import logging
 import sys
 from collections.abc import Sequence
@@ -70,6 +71,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
         parser.error(f"unrecognized arguments: {' '.join(options.settings)}")
     if options.command is _train and options.settings and arguments[1] != options.env:
         parser.error("the environment comes first: a2c-variants train ENV --steps 1e5")
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")  # a variant's name may be beyond the terminal's encoding
     logging.basicConfig(format="%(message)s")
     logging.getLogger("sb3_a2c_variants.study").setLevel(logging.INFO)
     try:

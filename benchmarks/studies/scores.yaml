@@ -12,3 +12,4 @@ seeds: 10
 base: {preset: zoo-a2c}
 variants:
   stock: {algorithm: A2C}
+  A2CVariant: {}

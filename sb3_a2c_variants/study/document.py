@@ -45,9 +45,11 @@ def read_value(content: str | bytes, source: str) -> Any:
     try:
         return _Reader(content, source).read()
     except yaml.MarkedYAMLError as error:
-        assert error.problem_mark is not None
+        mark = error.problem_mark
+        assert mark is not None
         problem = ", ".join(filter(None, (error.context, error.problem)))
-        raise StudyError(f"{source}, line {error.problem_mark.line + 1}: not valid YAML: {problem}.") from error
+        hint = " Use plain spaces, not tabs or no-break spaces." if re.search("[\t\xa0]", mark.buffer or "") else ""
+        raise StudyError(f"{source}, line {mark.line + 1}: not valid YAML: {problem}.{hint}") from error
     except yaml.reader.ReaderError as error:
         raise StudyError(f"{source} is not UTF-8 text (at position {error.position}). Save it as UTF-8.") from error
 
@@ -108,6 +110,8 @@ class _Reader(yaml.BaseLoader):
                 raise self._error(key_node, "a key must be a name, not a list or a mapping.")
             key = Key(unicodedata.normalize("NFC", key_node.value))
             key.place = self._place(key_node)
+            if key != key.strip() and not key_node.style:
+                raise StudyError(f"{key!r} is indented with no-break spaces. Use plain ones.", key)
             if key in lines:
                 raise StudyError(f"{key!r} is repeated; it is first on line {lines[key]}. Remove or rename one.", key)
             lines[key] = key_node.start_mark.line + 1

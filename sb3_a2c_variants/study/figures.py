@@ -104,7 +104,8 @@ def diagnostics(results: "Results", quantities: dict[str, str]) -> Figure:
         for variant, style in styles.items():
             positions, values = aligned(results.scored[env, variant].values(), "steps", quantity)
             if values.size:
-                heights += list(middle := statistics.iqm(values))
+                middle = statistics.iqm(values)
+                heights += list(middle[positions > 0])
                 panel.plot(positions, middle, **style)
         if heights and quantity != "entropy" and 0 < 30 * min(heights) < max(heights):
             panel.set_yscale("log")

@@ -10,24 +10,34 @@ if TYPE_CHECKING:
     from sb3_a2c_variants.study.results import Results
 
 MAX_NAMED = 8
+_VERDICTS = {
+    "better": "Better than {baseline}: {names}.",
+    "worse": "Worse than {baseline}: {names}.",
+    "cannot tell": "These seeds cannot tell {names} from {baseline}.",
+}
 
 
 def findings(results: "Results") -> Iterator[str]:
-    scope = scopes(results)[0]
-    overall = results.summary[results.summary["env"] == scope]
-    where = " over all environments" if scope == POOLED else ""
-    baseline = _listed([results.baseline])
+    scope, baseline = scopes(results)[0], _listed([results.baseline])
     for metric, title in METRICS.items():
-        sentences = []
-        for verdict, sentence in {
-            "better": "Better than {baseline}: {names}.",
-            "worse": "Worse than {baseline}: {names}.",
-            "cannot tell": "These seeds cannot tell {names} from {baseline}.",
-        }.items():
-            if names := list(overall["variant"][overall[f"{metric}_verdict"] == verdict]):
-                sentences.append(sentence.format(names=_listed(names), baseline=baseline))
+        verdicts = results.summary.set_index(["env", "variant"])[f"{metric}_verdict"].dropna()
+        overall = {variant: verdict for (env, variant), verdict in verdicts.items() if env == scope}
+        sentences = [
+            sentence.format(names=_listed(names), baseline=baseline)
+            for verdict, sentence in _VERDICTS.items()
+            if (names := [variant for variant in overall if overall[variant] == verdict])
+        ]
+        # A gain in one environment and a loss in another cancel when they are pooled.
+        exceptions = [
+            f"{_listed([variant])} is {verdict} on {env}"
+            for (env, variant), verdict in verdicts.items()
+            if verdict not in ("cannot tell", overall.get(variant))
+        ]
+        if exceptions:
+            listed = "; ".join(exceptions) if len(exceptions) <= MAX_NAMED else "see the table"
+            sentences.append(f"Single environments differ: {listed}.")
         if sentences:
-            yield f"{title}{where}. {' '.join(sentences)}"
+            yield f"{title}{' over all environments' if scope == POOLED else ''}. {' '.join(sentences)}"
 
 
 def cautions(results: "Results") -> Iterator[str]:
@@ -58,7 +68,7 @@ def evaluation(results: "Results") -> str:
 
 
 def _listed(names: Sequence[str]) -> str:
-    quoted = [f"“{name}”" for name in names[:MAX_NAMED]]
     if len(names) > MAX_NAMED:
-        quoted.append(f"{len(names) - MAX_NAMED} more")
+        return f"{len(names)} variants"
+    quoted = [f"“{name}”" for name in names]
     return " and ".join(filter(None, (", ".join(quoted[:-1]), quoted[-1])))

@@ -99,8 +99,8 @@ def _plan(study: Study, checked: list[dict[str, Any]], out: Path) -> tuple[dict[
             run = _Run(cell.setup, seed, facts["provenance"], run_path(out, key, seed))
             runs[run.path] = (env_order.index(cell.env), cell.setup.cores, seed), run
     index = {
-        "name": str(study.name),
-        "description": str(study.description),
+        "name": str(study.name or "Study"),
+        "description": str(study.description or ""),
         "baseline": study.baseline_name,
         "cells": cells,
         "defaults": defaults,

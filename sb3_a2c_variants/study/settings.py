@@ -30,7 +30,7 @@ def is_number(value: Any) -> bool:
 def whole(low: int, high: int = 10**12) -> Rule:
     return (
         lambda value: is_number(value) and isinstance(value, int) and low <= value <= high,
-        f"a whole number from {low} to {high:,}, written like 20000, 20_000 or 2e4",
+        f"a whole number from {low} to {high:,}, written like 20000, 20_000 or 2e4, without quotes",
     )
 
 

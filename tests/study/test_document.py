@@ -70,6 +70,8 @@ LAUGHS = "a0: &a0 [1]\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n}, ' * 9}]\n" f
         (b"a: {ent_coef: linear(0.01, 0)}", r"line 1: a comma ends the value .* in quotes"),
         (b"a: !!python/object/apply:os.getcwd []", "tags"),
         ("a: é".encode("cp1252"), "Save it as UTF-8"),
+        (b"a:\n\tb: 1", "line 2: .* Use plain spaces"),
+        ("a:\n\xa0\xa0b: 1".encode(), "line 2: .* no-break spaces"),
         (b"", "must hold `key: value`"),
         (b"[a]: 1", "a key must be a name"),
         (b"a: " + b"[" * 50_000, "nested deeper than the limit"),

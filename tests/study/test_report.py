@@ -85,6 +85,15 @@ def test_few_seeds_are_drawn_singly_and_claim_no_interval(tmp_path, count, lines
     assert any("fewer than 5" in sentence for sentence in findings.cautions(results)) != shaded
 
 
+def test_effects_that_cancel_when_pooled_are_still_told(tmp_path):
+    finals = {("E", "a"): 50, ("E", "b"): 100, ("F", "a"): 50, ("F", "b"): 10}
+    final, _ = findings.findings(write_folder(tmp_path, {key: seeds(6, final) for key, final in finals.items()}))
+    assert final == (
+        "Final score over all environments. These seeds cannot tell “b” from “a”. "
+        "Single environments differ: “b” is better on E; “b” is worse on F."
+    )
+
+
 def test_a_grid_of_two_arguments_is_a_heat_map(tmp_path):
     points = {f"{a}/{b}": {"gamma": a, "n_steps": b} for a in (1, 2) for b in (10, 20, 30)}
     runs = {("E", name): seeds(1, sum(point.values())) for name, point in points.items()}

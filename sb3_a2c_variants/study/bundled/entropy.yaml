@@ -13,3 +13,4 @@ variants:
   constant 0.3: {ent_coef: 0.3}
   scheduled: {ent_coef: "cosine(0.3, 0)"}
   tuned: {ent_coef: auto}
+  tuned, falling target: {ent_coef: auto, target_entropy: "linear(0.35, 0)"}
