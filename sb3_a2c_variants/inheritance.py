@@ -3,6 +3,9 @@
 from functools import cache
 from typing import Any
 
+# Where a torch module keeps the functions that are hooked to it.
+HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+
 
 def own_method(instance: Any, stock: type, *names: str) -> str | None:
     """The first of these methods that ``instance``, through its class or itself, does not take from ``stock``."""

@@ -14,12 +14,11 @@ from sb3_a2c_variants.engines.distributions import Distribution, Head
 from sb3_a2c_variants.engines.features import feature_encoder
 from sb3_a2c_variants.engines.fused_optimizer import FusedOptimizer, why_not_fused
 from sb3_a2c_variants.engines.mlp import ActingPass, Mlp
-from sb3_a2c_variants.inheritance import replaces_method
+from sb3_a2c_variants.inheritance import HOOKS, replaces_method
 from sb3_a2c_variants.spaces import Observations
 
 POLICIES = (ActorCriticPolicy, MultiInputActorCriticPolicy)
 EXTRACTOR_PARTS = (FlattenExtractor, CombinedExtractor, nn.ModuleDict, nn.Flatten)
-HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 
 
 class NumbaEngine(NetworkEngine):

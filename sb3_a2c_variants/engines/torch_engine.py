@@ -6,11 +6,10 @@ from typing import Any
 import numpy as np
 import torch as th
 from stable_baselines3.common.policies import ActorCriticPolicy
-from stable_baselines3.common.preprocessing import is_image_space
-from stable_baselines3.common.torch_layers import NatureCNN
 
 from sb3_a2c_variants.engines.base import Batch, Engine, Evaluation, Memory, NetworkEngine, NetworkOutputs
 from sb3_a2c_variants.engines.distributions import Distribution, Head
+from sb3_a2c_variants.engines.nature_cnn import NatureFeatures, is_plain_nature_cnn
 from sb3_a2c_variants.engines.noise import Noise
 from sb3_a2c_variants.inheritance import own_method
 from sb3_a2c_variants.spaces import Observations, map_parts, policy_input
@@ -33,6 +32,10 @@ class AutogradEngine(Engine):
 
     def log_std(self) -> np.ndarray | None:
         return to_array(self.policy.log_std) if self._has_log_std else None
+
+    def values(self, observations: Observations, memory: Memory) -> np.ndarray:
+        with th.no_grad():
+            return to_array(self.policy.predict_values(self._inputs(observations))).ravel()
 
     def _inputs(self, observations: Observations, training: bool = False) -> Any:
         if self.policy.training != training:
@@ -70,18 +73,12 @@ class TorchEngine(AutogradEngine, NetworkEngine):
 
     def __init__(self, policy: ActorCriticPolicy, distribution: Distribution) -> None:
         super().__init__(policy, distribution)
-        # Only for SB3's own CNN: a user's extractor may call .view(), which fails on channels-last images.
-        self._takes_pixels = (
-            type(policy.features_extractor) is NatureCNN
-            and policy.share_features_extractor
-            and policy.normalize_images
-            and is_image_space(policy.observation_space)
-            and not own_method(policy, ActorCriticPolicy, "extract_features")
-        )
+        self._nature = NatureFeatures(policy.features_extractor) if is_plain_nature_cnn(policy) else None
 
     def values(self, observations: Observations, memory: Memory) -> np.ndarray:
-        with th.no_grad():
-            return to_array(self.policy.predict_values(self._inputs(observations))).ravel()
+        if self._nature and not own_method(self.policy, ActorCriticPolicy, "predict_values"):
+            return self._forward(observations, memory)[1]
+        return super().values(observations, memory)
 
     def _forward(self, observations: Observations, memory: Memory) -> tuple[Head, np.ndarray, Memory]:
         with th.no_grad():
@@ -100,6 +97,8 @@ class TorchEngine(AutogradEngine, NetworkEngine):
                 self._backward([outputs, values], [d_outputs, d_values])
             else:
                 self._backward([outputs, self.policy.log_std, values], [d_outputs, d_log_std, d_values])
+            if self._nature:
+                self._nature.release()
 
         return self._head(outputs, latent), to_array(values).ravel(), backward
 
@@ -111,9 +110,8 @@ class TorchEngine(AutogradEngine, NetworkEngine):
 
     def _features(self, inputs: Any) -> tuple[Any, Any]:
         """The actor's features and the critic's."""
-        if self._takes_pixels and inputs.dtype == th.uint8:
-            # SB3's preprocessing with one large array in place of two, in the order that convolutions like best.
-            shared = self.policy.features_extractor(inputs.contiguous(memory_format=th.channels_last).float().div_(255))
+        if self._nature:
+            shared = self._nature(inputs)
             return shared, shared
         features: Any = self.policy.extract_features(inputs)
         return (features, features) if self.policy.share_features_extractor else features
@@ -151,8 +149,6 @@ class CustomPolicyEngine(AutogradEngine):
         with th.no_grad():
             actions, values, log_probs = self.policy(self._inputs(observations))
         return actions.numpy(force=True), to_array(values).ravel(), to_array(log_probs).ravel(), None
-
-    values = TorchEngine.values  # type: ignore[assignment]
 
     def evaluate(self, batch: Batch) -> Evaluation:
         actions = self._tensor(batch.actions)

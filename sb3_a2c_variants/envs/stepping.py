@@ -11,10 +11,17 @@ from typing import Any
 
 import gymnasium as gym
 import numpy as np
-from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecEnv, VecEnvWrapper, VecNormalize
+from stable_baselines3.common.vec_env import (
+    DummyVecEnv,
+    SubprocVecEnv,
+    VecEnv,
+    VecEnvWrapper,
+    VecFrameStack,
+    VecNormalize,
+)
 
 from sb3_a2c_variants.compiled import lean_kernel
-from sb3_a2c_variants.envs import normalizing
+from sb3_a2c_variants.envs import normalizing, stacking
 from sb3_a2c_variants.envs.checks import Checks, Locate, Step, all_finite, fitted
 from sb3_a2c_variants.envs.remote import call_on_each
 from sb3_a2c_variants.inheritance import own_method
@@ -46,8 +53,11 @@ class Stepper:
             inner_step_wait, inner_reset = self._ways_through(env.venv, checked=isinstance(env, VecNormalize))
             reset = partial(_diverted, reset, env.venv, "reset", inner_reset)
             if isinstance(env, VecNormalize) and normalizing.is_plain(env):
-                return lambda: normalizing.normalize(env, inner_step_wait()), reset
-            step_wait = partial(_diverted, step_wait, env.venv, "step_wait", inner_step_wait)
+                return partial(_applied, normalizing.normalize, env, inner_step_wait), reset
+            if isinstance(env, VecFrameStack) and stacking.is_plain(env):
+                step_wait = partial(_applied, stacking.stack, env, inner_step_wait)
+            else:
+                step_wait = partial(_diverted, step_wait, env.venv, "step_wait", inner_step_wait)
         elif isinstance(env, DummyVecEnv) and not own_method(
             env, DummyVecEnv, "step_wait", "_save_obs", "_obs_from_buf"
         ):
@@ -115,6 +125,10 @@ class _DummyLoop:
 @lean_kernel
 def _both_finite(observations: np.ndarray, rewards: np.ndarray) -> bool:
     return all_finite(observations) and all_finite(rewards)
+
+
+def _applied(work: Callable[[Any, Step], Step], wrapper: VecEnvWrapper, inner_step_wait: Callable[[], Step]) -> Step:
+    return work(wrapper, inner_step_wait())
 
 
 def _diverted(call: Callable[[], Any], env: VecEnv, method: str, replacement: Callable[..., Any]) -> Any:

@@ -11,6 +11,7 @@ from sb3_a2c_variants.engines.noise import Noise
 from sb3_a2c_variants.spaces import choice_bounds
 
 NO_MASKS = np.empty((0, 0), dtype=bool)
+INT64, FLOAT32 = np.dtype(np.int64), np.dtype(np.float32)  # NumPy takes these faster than the types.
 GREEDY = np.empty(0)
 
 
@@ -45,7 +46,7 @@ class Categorical(Distribution):
 
     def _choose(self, logits: np.ndarray, masks: np.ndarray | None, draws: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         rows = len(logits)
-        actions, log_probs = np.empty(rows * self._dimensions, np.int64), np.empty(rows, np.float32)
+        actions, log_probs = np.empty(rows * self._dimensions, INT64), np.empty(rows, FLOAT32)
         _choose(logits, NO_MASKS if masks is None else masks, self._bounds, draws, self._odds, actions, log_probs)
         return (actions if self._is_scalar else actions.reshape(rows, -1)), log_probs
 
