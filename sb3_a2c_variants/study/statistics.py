@@ -1,4 +1,4 @@
-"""Estimates from few runs, after Agarwal et al. (2021). benchmarks/coverage.py measures how often they hold.
+"""Estimates from few runs, after Agarwal et al. (2021). benchmarks/interval_coverage.py measures how often they hold.
 
 A *stratum* is the runs of one variant on one environment, along the last axis of an array.
 """

@@ -1,6 +1,6 @@
 """How often the report's 95% intervals hold the truth, and how often it calls two equal variants different.
 
-python benchmarks/coverage.py [--trials 2000] [--seeds 3 5 10 20]
+python benchmarks/interval_coverage.py [--trials 2000] [--seeds 3 5 10 20]
 """
 
 import argparse
