@@ -72,16 +72,19 @@ def loaded(archive: Archive, known: frozenset[str], given: dict[str, Any], exact
     :param given: Values to use in place of the saved ones, which are then not unpickled.
     :param exact: Refuse a schedule that cannot be unpickled, rather than hold it at its last value.
     """
-    settings = archive.ours.get("settings", {})
-    table = archive.data | {name: settings[name] for name in settings.keys() & {*known, NORMALIZATION}}
+    settings, present = archive.ours.get("settings", {}), archive.ours.get("present", {})
+    # Stock keeps our key when it saves a file again, so what has been changed there since must win.
+    changed_in_stock = {name for name, value in present.items() if archive.data.get(name, value) != value}
+    table = archive.data | {
+        name: settings[name] for name in settings.keys() & ({*known, NORMALIZATION} - changed_in_stock)
+    }
     given = {"lr_schedule": None} | given
     attributes = {name: _unpacked(archive, name, entry, exact) for name, entry in table.items() if name not in given}
     attributes |= {name: value for name, value in given.items() if name in table or name in known}
 
+    checked = sorted(attributes.keys() & known & arguments.RULES.keys())
     try:
-        arguments.check(
-            **{name: attributes[name] for name in sorted(attributes.keys() & known & arguments.RULES.keys())}
-        )
+        arguments.check(**{name: attributes[name] for name in checked})
     except ValueError as error:
         raise ValueError(f"In {archive.name}, {error} Pass another value to load().") from None
     if "stats_window_size" in attributes:

@@ -135,6 +135,13 @@ def test_we_open_and_train_on_stocks_files(path, engine, settings):
     assert loaded.learn(15, reset_num_timesteps=False)._n_updates == 6
 
 
+def test_a_file_that_went_through_stock_has_stocks_changes_and_the_rest_of_our_settings(path):
+    small_model(**VARIANT).learn(30).save(path)
+    A2C.load(path, learning_rate=0.25, gamma=0.5).save(path)
+    loaded = A2CVariant.load(path)
+    assert {name: getattr(loaded, name) for name in VARIANT} == VARIANT | {"learning_rate": 0.25, "gamma": 0.5}
+
+
 STOCK_ALONE = """
     import json
     sys.modules["sb3_a2c_variants"] = None

@@ -6,8 +6,9 @@ import sys
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import gymnasium as gym
 from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv
@@ -48,7 +49,8 @@ def shielded_from(signals: Sequence[int], env: SubprocVecEnv) -> Iterator[None]:
         yield
 
 
-class _Shield(NamedTuple):
+@dataclass
+class _Shield:
     flag: str
     earlier_handler: Any
 
