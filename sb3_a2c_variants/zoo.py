@@ -5,6 +5,7 @@ The Zoo has no plug-in interface, so this command swaps a few names in its modul
 """
 
 import argparse
+import copyreg
 import sys
 import warnings
 from collections.abc import Sequence
@@ -17,6 +18,7 @@ from unittest.mock import patch
 from sb3_contrib.common.maskable.utils import get_action_masks
 from stable_baselines3.common import callbacks
 from stable_baselines3.common.evaluation import evaluate_policy
+from stable_baselines3.common.monitor import ResultsWriter
 from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_a2c_variants import A3C, A2CVariant
@@ -35,9 +37,9 @@ ALGORITHMS = {"a2c_variant": A2CVariant, "a3c": A3C}
 class VariantExperiment(ExperimentManager):
     """An experiment with one of our algorithms. It reads the Zoo's A2C settings unless given a file."""
 
-    def __init__(self, *args: Any, config: str | None = None, **kwargs: Any) -> None:
-        super().__init__(*args, config=config, **kwargs)
-        self.config = config or str(Path(self.config).with_name("a2c.yml"))
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.config: str = kwargs.get("config") or str(Path(self.config).with_name("a2c.yml"))
         hyperparams_opt.HYPERPARAMS_SAMPLER[self.algo] = self._sample
         hyperparams_opt.HYPERPARAMS_CONVERTER[self.algo] = hyperparams_opt.HYPERPARAMS_CONVERTER["a2c"]
 
@@ -53,10 +55,10 @@ class VariantExperiment(ExperimentManager):
             # The Zoo prunes a trial that diverges, but expects the ValueError that torch would raise.
             raise optuna.TrialPruned(str(error)) from error
 
-    def _sample(self, trial: optuna.Trial, *args: Any) -> dict[str, Any]:
+    def _sample(self, trial: optuna.Trial, *args: Any, **kwargs: Any) -> dict[str, Any]:
         """Draw from the Zoo's A2C search space, less what would contradict the variant that is being tuned."""
         narrowed: Any = _NarrowedTrial(trial, self._hyperparams)
-        return hyperparams_opt.sample_a2c_params(narrowed, *args)
+        return hyperparams_opt.sample_a2c_params(narrowed, *args, **kwargs)
 
 
 class _NarrowedTrial:
@@ -93,11 +95,21 @@ def _with_masks(model: Any, env: VecEnv) -> Any:
     )
 
 
+def _reopened(writer: ResultsWriter) -> tuple[Any, ...]:
+    """The Zoo gives each environment an open episode file, which A3C's processes must open again."""
+    extra_keys = tuple(writer.logger.fieldnames)[3:]
+    return partial(ResultsWriter, extra_keys=extra_keys, override_existing=False), (writer.file_handler.name,)
+
+
 def _train() -> None:
     def evaluate(model: Any, env: VecEnv, **kwargs: Any) -> Any:
         return evaluate_policy(_with_masks(model, env), env, **kwargs)
 
-    with patch.object(train, "ExperimentManager", _experiment), patch.object(callbacks, "evaluate_policy", evaluate):
+    with (
+        patch.object(train, "ExperimentManager", _experiment),
+        patch.object(callbacks, "evaluate_policy", evaluate),
+        patch.dict(copyreg.dispatch_table, {ResultsWriter: _reopened}),
+    ):
         train.train()
 
 

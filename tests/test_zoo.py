@@ -15,6 +15,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import yaml
+from stable_baselines3.common.monitor import load_results
 
 import sb3_a2c_variants
 
@@ -156,6 +157,14 @@ def test_evaluation_and_replay_keep_to_action_masks(zoo, algo):
     zoo(f"train --algo {algo} --env OneDoor-v0 -n 200 --eval-freq 100 -params use_masking:True")
     assert (np.load(f"logs/{algo}/OneDoor-v0_1/evaluations.npz")["results"] == 10).all()
     assert mean_reward(zoo(f"enjoy --algo {algo} --env OneDoor-v0 -f logs --no-render -n 50")) == 10
+
+
+def test_a3c_processes_write_the_zoos_episode_files(zoo):
+    zoo("train --algo a3c --env CartPole-v1 --conf-file ours.yml --eval-freq 600 -params backend:'process' n_workers:1")
+    episodes = load_results("logs/a3c/CartPole-v1_1")
+    assert episodes["r"].tolist() == episodes["l"].tolist()
+    assert sorted(episodes["r"]) == sorted(episode["r"] for episode in load("a3c", "CartPole-v1").ep_info_buffer)
+    assert episodes["l"].sum() > 600
 
 
 def test_a_mistyped_setting_is_named(zoo):
