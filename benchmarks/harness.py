@@ -12,6 +12,9 @@ import numpy as np
 import torch as th
 from gymnasium.vector.utils import batch_space
 
+# BLAS and OpenMP threads spin for a while after their work, and would take a core from the next runner.
+SETTLE_SECONDS = 0.15
+
 Runner = Callable[[int], int]
 """Does about this many units of work (steps, unless a table says otherwise) and returns how many it did."""
 
@@ -74,7 +77,7 @@ def best_rates(runners: dict[str, Runner], seconds=0.5, rounds=5, first=64) -> d
     for name, run in runners.items():
         run(first)  # Compiles, or loads what was compiled.
         amount = first
-        while (timed := _time(run, amount))[1] < seconds / 8:
+        while (timed := _time(run, amount, 0))[1] < seconds / 8:
             amount = 4 * timed[0]
         amounts[name] = max(1, int(timed[0] * seconds / timed[1]))
     rates = {}
@@ -86,7 +89,8 @@ def best_rates(runners: dict[str, Runner], seconds=0.5, rounds=5, first=64) -> d
     return rates
 
 
-def _time(run, amount):
+def _time(run, amount, pause=SETTLE_SECONDS):
+    time.sleep(pause)
     start = time.perf_counter()
     done = run(amount)
     return done, time.perf_counter() - start

@@ -94,7 +94,7 @@ class A2CVariant(Saveable):
         arguments.check(**{name: value for name, value in given.items() if name in arguments.RULES})
         super().__init__(
             self._policy_class_for(policy),
-            None if env is None else self._as_vec_env(env, verbose),
+            None if env is None else self._as_vec_env(env, verbose),  # type: ignore[arg-type]
             learning_rate=learning_rate,  # type: ignore[arg-type]
             n_steps=n_steps,
             gamma=gamma,
@@ -162,7 +162,7 @@ class A2CVariant(Saveable):
         own_loop = bool(own_method(self, A2CVariant, "collect_rollouts", "train", "dump_logs"))
         self._may_change_before_rollout = own_loop or overridden(callback, "on_rollout_start", "_on_rollout_start")
         self._may_change_before_update = own_loop or listens(callback)
-        self._current_engine()
+        self._after_learn.enter_context(self._current_engine().tuned_for(self.n_steps * self.n_envs))
         iteration = 0
         while self.num_timesteps < total_timesteps or (self._rollout_is_open and self.rollout_buffer.pos > 0):
             if not self.collect_rollouts(self.env, callback, self.rollout_buffer, n_rollout_steps=self.n_steps):

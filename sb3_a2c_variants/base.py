@@ -180,7 +180,7 @@ class VariantBase(OnPolicyAlgorithm):
 
     def _choose_engine(self) -> None:
         earlier = vars(self).get("_engine")
-        self._engine, reason = choose_engine(self.policy, self.engine, self.n_steps * self.n_envs, self.use_masking)
+        self._engine, reason = choose_engine(self.policy, self.engine, self.use_masking)
         if self.verbose >= 1 and type(earlier) is not type(self._engine):
             print(f"Using the {self._engine.name} engine" + (f", because {reason}" if reason else ""))
 

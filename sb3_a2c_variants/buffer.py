@@ -10,6 +10,7 @@ from stable_baselines3.common.buffers import DictRolloutBuffer, RolloutBuffer
 from stable_baselines3.common.preprocessing import is_image_space
 
 from sb3_a2c_variants.advantages import Trace, fill_advantages
+from sb3_a2c_variants.compiled import FLOAT32
 from sb3_a2c_variants.engines.base import Batch, Memory, Tails
 from sb3_a2c_variants.spaces import Observations, concatenate, map_parts, parts
 
@@ -46,6 +47,7 @@ class VariantBuffer(RolloutBuffer):
     _before_own_get: dict[str, Any]
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
+        self._has_own_add = overrides(type(self), "add")
         self._clear_extras()
         super().__init__(*args, **kwargs)
 
@@ -97,7 +99,7 @@ class VariantBuffer(RolloutBuffer):
 
     def end_step(self, actions: np.ndarray, rewards: np.ndarray, values: np.ndarray, log_probs: np.ndarray) -> None:
         step = self.pos
-        if type(self).add not in STOCK_ADD:
+        if self._has_own_add:
             observations = map_parts(lambda rows: rows[step].copy(), self.observations)
             starts = self.episode_starts[step] != 0
             self.add(observations, actions, rewards, starts, self.to_torch(values[:, None]), self.to_torch(log_probs))
@@ -129,7 +131,7 @@ class VariantBuffer(RolloutBuffer):
 
     def open_state(self) -> dict[str, Any]:
         """A rollout that is not yet complete, for a checkpoint."""
-        state = {name: value for name, value in vars(self).items() if name not in ("device", "_layout")}
+        state = {name: value for name, value in vars(self).items() if name not in ("device", "_layout", "_has_own_add")}
         return state | {"bootstraps": [tuple(each) for each in self.bootstraps]}
 
     def reopen(self, state: dict[str, Any]) -> None:
@@ -265,12 +267,9 @@ class DictVariantBuffer(VariantBuffer, DictRolloutBuffer):  # type: ignore[misc]
     """:class:`VariantBuffer` for ``Dict`` observations."""
 
 
-STOCK_ADD = (RolloutBuffer.add, DictRolloutBuffer.add)
-
-
 def as_float32(array: Any) -> np.ndarray:
     """As the kernels take it, whatever a callback has put in an array's place."""
-    return np.ascontiguousarray(array, np.float32)
+    return np.ascontiguousarray(array, FLOAT32)
 
 
 @lru_cache(maxsize=8)

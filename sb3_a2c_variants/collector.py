@@ -35,7 +35,7 @@ class Collector:
     def __init__(self, model: "A2CVariant", env: VecEnv) -> None:
         self.model, self.env = model, env
         self._stepper = Stepper(env, self._locate_next)
-        self._names: Any = None
+        self._names = Locals()
         self.cancelled = False
         """Another thread may set this, to stop the rollout as a callback would."""
 
@@ -65,7 +65,9 @@ class Collector:
             if not self._play(callback, names, buffer):
                 return False
             last_values = model._engine.values(model._last_obs, model._memory)
-            buffer.end_rollout(map_parts(np.copy, model._last_obs), last_values, model._last_episode_starts.copy())
+            buffer.end_rollout(
+                map_parts(np.ndarray.copy, model._last_obs), last_values, model._last_episode_starts.copy()
+            )
         except BaseException:
             # Some environments may have stepped, so the last observation can no longer be trusted.
             model._last_obs, model._rollout_is_open = None, False
@@ -79,8 +81,9 @@ class Collector:
         return True
 
     def _names_for(self, callback: BaseCallback) -> Locals:
-        if callback.locals is not self._names:
-            self._names = callback.locals if isinstance(callback.locals, Locals) else Locals()
+        if callback.locals is not self._names:  # type: ignore[comparison-overlap]
+            held: Any = callback.locals
+            self._names = held if isinstance(held, Locals) else Locals()
             self._names.data.update(self=self.model, env=self.env, callback=callback)
         return self._names
 

@@ -9,16 +9,18 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import numba
+import numpy as np
 from numba.core import event
+
+# NumPy makes an array of these a little sooner than one of np.float32, which counts at each step.
+FLOAT32, INT64 = np.dtype(np.float32), np.dtype(np.int64)
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 # Loops may be reordered into SIMD, but NaN and infinity keep their meaning: the fault checks rely on them.
-_OPTIONS: dict[str, Any] = {
-    "fastmath": {"reassoc", "contract", "nsz"},
-    "error_model": "numpy",
-    "no_cfunc_wrapper": True,
-}
+_compiler: Any = partial(
+    numba.njit, fastmath={"reassoc", "contract", "nsz"}, error_model="numpy", no_cfunc_wrapper=True
+)
 
 
 def _digest_of_kernel_sources() -> str:
@@ -33,7 +35,7 @@ def kernel(function: Function, allocates: bool = True) -> Function:
     """Compile ``function`` on its first call, once for an installation."""
     # Numba names its cache files after the function, and would miss an edit to a callee in another file.
     function.__qualname__ += f"_{_DIGEST}"
-    dispatcher = numba.njit(**_OPTIONS, _nrt=allocates)(function)
+    dispatcher = _compiler(_nrt=allocates)(function)
     with suppress(RuntimeError):  # Neither the install folder nor the user's cache folder can be written.
         dispatcher.enable_caching()
     return dispatcher
@@ -41,7 +43,7 @@ def kernel(function: Function, allocates: bool = True) -> Function:
 
 def subkernel(function: Function, allocates: bool = True) -> Function:
     """Compile a function that only kernels call. It is cached as part of them."""
-    return numba.njit(**_OPTIONS, _nrt=allocates, no_cpython_wrapper=True)(function)
+    return _compiler(_nrt=allocates, no_cpython_wrapper=True)(function)
 
 
 # For functions that make no array. Numba then counts no references to views, which is half a small layer's time.

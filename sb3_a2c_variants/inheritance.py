@@ -18,7 +18,8 @@ def own_method(instance: Any, stock: type, *names: str) -> str | None:
 
 def replaces_method(instance: Any) -> bool:
     """Whether an attribute of ``instance`` itself hides a method of its class."""
-    return not _method_names(type(instance)).isdisjoint(vars(instance))
+    kind: type = type(instance)
+    return not _method_names(kind).isdisjoint(vars(instance))
 
 
 @cache

@@ -19,11 +19,11 @@ def parts(space: spaces.Space) -> dict[str | None, Any]:
     return dict(space.spaces.items()) if isinstance(space, spaces.Dict) else {None: space}
 
 
-def map_parts(function: Callable[..., Any], *observations: Observations) -> Observations:
+def map_parts(function: Callable[..., Any], first: Observations, *others: Observations) -> Observations:
     """Apply ``function`` to the arrays, key by key if they come in dictionaries."""
-    if isinstance(observations[0], dict):
-        return {key: function(*(each[key] for each in observations)) for key in observations[0]}
-    return function(*observations)
+    if isinstance(first, dict):
+        return {key: function(part, *(each[key] for each in others)) for key, part in first.items()}
+    return function(first, *others) if others else function(first)
 
 
 def stack(observations: list[Observations]) -> Observations:

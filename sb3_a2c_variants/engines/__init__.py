@@ -26,11 +26,8 @@ BYPASSED = (
 )
 BYPASSED_IF_RECURRENT = ("predict_values", "_process_sequence")
 
-# Multiply-adds in one forward pass of a rollout. Above this, torch's matrix products are the faster ones.
-NUMBA_WORK_LIMIT = 200_000_000
 
-
-def choose_engine(policy: ActorCriticPolicy, wanted: str, batch_size: int, masking: bool) -> tuple[Engine, str | None]:
+def choose_engine(policy: ActorCriticPolicy, wanted: str, masking: bool) -> tuple[Engine, str | None]:
     """
     :param wanted: The model's ``engine`` argument.
     :return: The engine and, if ``"auto"`` did not choose Numba, the reason.
@@ -48,8 +45,6 @@ def choose_engine(policy: ActorCriticPolicy, wanted: str, batch_size: int, maski
                 f"action, but {custom}. Put your changes in a features extractor or an mlp_extractor instead."
             )
         return CustomPolicyEngine(policy), reason
-    if wanted == "auto" and not reason and _work(policy, batch_size) > NUMBA_WORK_LIMIT:
-        reason = "torch is faster at this size of network and batch"
     if wanted != "torch" and not reason:
         return NumbaEngine(policy, distribution), None
     return (RecurrentEngine if recurrent else TorchEngine)(policy, distribution), reason
@@ -62,7 +57,3 @@ def _why_custom(policy: ActorCriticPolicy, recurrent: bool) -> str | None:
     if policy._forward_hooks or policy._forward_pre_hooks:
         return "it has a hook on forward()"
     return None
-
-
-def _work(policy: ActorCriticPolicy, batch_size: int) -> int:
-    return batch_size * sum(parameter.numel() for parameter in policy.parameters())

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
@@ -88,6 +89,10 @@ class Engine(ABC):
             and self._watch.unchanged()
             and self.optimizer.is_current()
         )
+
+    def tuned_for(self, batch_size: int) -> AbstractContextManager[Any]:
+        """Settings of the process that are best while this engine trains."""
+        return nullcontext()
 
     def first_memory(self, n_envs: int) -> Memory:
         return None

@@ -7,6 +7,7 @@ from gymnasium import spaces
 from stable_baselines3.common.policies import ActorCriticPolicy
 from stable_baselines3.common.preprocessing import is_image_space
 
+from sb3_a2c_variants.compiled import FLOAT32
 from sb3_a2c_variants.spaces import COUNTING, Observations, choice_bounds, zero_based
 
 Encoder = Callable[[Observations], np.ndarray]
@@ -39,5 +40,5 @@ def _encoder(space: spaces.Space, normalize_images: bool) -> Encoder:
 
 
 def _flat(observations: np.ndarray) -> np.ndarray:
-    features = np.ascontiguousarray(observations, np.float32)
+    features = np.ascontiguousarray(observations, FLOAT32)
     return features if features.ndim == 2 else features.reshape(len(features), -1)

@@ -5,7 +5,7 @@ from functools import partial
 import numpy as np
 from torch import nn
 
-from sb3_a2c_variants.compiled import lean_kernel, lean_subkernel, subkernel
+from sb3_a2c_variants.compiled import FLOAT32, lean_kernel, lean_subkernel, subkernel
 from sb3_a2c_variants.engines.activations import activate
 from sb3_a2c_variants.engines.fused_optimizer import FusedOptimizer
 
@@ -33,8 +33,8 @@ class Mlp:
 
     def forward(self, inputs: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The outputs, and the hidden units with their slopes, which ``backward`` needs."""
-        outputs = np.empty((len(inputs), self.output_dim), np.float32)
-        hidden = np.empty((2, len(inputs) * self.hidden_units), np.float32)
+        outputs = np.empty((len(inputs), self.output_dim), FLOAT32)
+        hidden = np.empty((2, len(inputs) * self.hidden_units), FLOAT32)
         _forward(self.weights, self.layers, inputs, hidden, outputs)
         return outputs, hidden
 
@@ -54,19 +54,14 @@ class ActingPass:
     """
     The actor and the critic in one call, for a fixed number of rows. In acting, each call and each array counts.
 
-    :ivar outputs: The actor's, as is ``hidden``. The next call overwrites both.
+    :ivar run: Takes the inputs and an array to fill with the values.
+    :ivar outputs: The actor's, as is ``hidden``. Each run overwrites both.
     """
 
     def __init__(self, actor: Mlp, critic: Mlp, rows: int) -> None:
         self.rows, self.outputs = rows, np.empty((rows, actor.output_dim), np.float32)
         self.hidden = np.empty((2, rows * max(actor.hidden_units, critic.hidden_units)), np.float32)
-        self._run = partial(_forward_both, actor.weights, actor.layers, critic.layers, self.hidden, self.outputs)
-
-    def __call__(self, inputs: np.ndarray) -> np.ndarray:
-        """Return the values."""
-        values = np.empty(self.rows, np.float32)
-        self._run(inputs, values)
-        return values
+        self.run = partial(_forward_both, actor.weights, actor.layers, critic.layers, self.hidden, self.outputs)
 
 
 @lean_kernel
@@ -106,7 +101,7 @@ def _forward(
 def _affine(x: np.ndarray, weight: np.ndarray, bias: np.ndarray, y: np.ndarray) -> None:
     """y = x @ weight.T + bias"""
     fan_out, fan_in = weight.shape
-    assert x.shape[1] == fan_in
+    assert x.shape[1] == fan_in and len(bias) == fan_out and y.shape == (len(x), fan_out)
     if len(x) == 1:  # A call to BLAS takes longer than one row does.
         for j in range(fan_out):
             total = bias[j]

@@ -23,34 +23,33 @@ class Noise:
         self.generator = np.random.default_rng(np.random.SeedSequence(seed, spawn_key=stream))
         self.exploration: Any = None
         """gSDE's matrices, which last for several steps."""
-        self._unused = {"random": np.empty(0), "standard_normal": np.empty(0)}
+        self._uniform = self._normal = np.empty(0)
 
     def uniform(self, count: int) -> np.ndarray:
-        return self._take("random", count)
+        block = self._uniform if len(self._uniform) >= count else self.generator.random(max(count, BLOCK_SIZE))
+        self._uniform = block[count:]
+        return block[:count]
 
     def normal(self, count: int) -> np.ndarray:
-        return self._take("standard_normal", count)
+        block = self._normal if len(self._normal) >= count else self.generator.standard_normal(max(count, BLOCK_SIZE))
+        self._normal = block[count:]
+        return block[:count]
 
     def new_seed(self) -> int:
         return int(self.generator.integers(2**30))
 
     def state(self) -> dict[str, Any]:
         generator = self.generator.bit_generator.state
-        return {"seed": self.seed, "generator": generator, "unused": self._unused, "exploration": self.exploration}
+        unused = {"random": self._uniform, "standard_normal": self._normal}
+        return {"seed": self.seed, "generator": generator, "unused": unused, "exploration": self.exploration}
 
     @classmethod
     def from_state(cls, state: dict[str, Any]) -> "Noise":
         noise = cls(state["seed"])
         noise.generator.bit_generator.state = state["generator"]
-        noise._unused, noise.exploration = state["unused"], state["exploration"]
+        noise._uniform, noise._normal = state["unused"]["random"], state["unused"]["standard_normal"]
+        noise.exploration = state["exploration"]
         return noise
-
-    def _take(self, kind: str, count: int) -> np.ndarray:
-        block = self._unused[kind]
-        if len(block) < count:
-            block = getattr(self.generator, kind)(max(count, BLOCK_SIZE))
-        self._unused[kind] = block[count:]
-        return block[:count]
 
 
 class TorchNoise(Noise):

@@ -1,5 +1,6 @@
 """SB3's standard MLP policies, compiled."""
 
+from contextlib import AbstractContextManager
 from typing import Any
 
 import numpy as np
@@ -8,6 +9,8 @@ from stable_baselines3.common.torch_layers import CombinedExtractor, FlattenExtr
 from torch import nn
 from torch.nn.modules import module as torch_module
 
+from sb3_a2c_variants.blas import blas
+from sb3_a2c_variants.compiled import FLOAT32
 from sb3_a2c_variants.engines.activations import IDENTITY, activation_code, has_settings
 from sb3_a2c_variants.engines.base import Batch, Memory, NetworkEngine, NetworkOutputs
 from sb3_a2c_variants.engines.distributions import Distribution, Head
@@ -19,6 +22,10 @@ from sb3_a2c_variants.spaces import Observations
 
 POLICIES = (ActorCriticPolicy, MultiInputActorCriticPolicy)
 EXTRACTOR_PARTS = (FlattenExtractor, CombinedExtractor, nn.ModuleDict, nn.Flatten)
+
+# Multiply-adds in a batch's forward pass. Below this, BLAS threads cost more than they save, and spin between calls
+# on cores that the environments could use.
+THREADS_PAY_FROM = 10_000_000
 
 
 class NumbaEngine(NetworkEngine):
@@ -39,9 +46,14 @@ class NumbaEngine(NetworkEngine):
         if hasattr(policy, "log_std"):
             self._log_std = policy.log_std.detach().numpy()
             self._d_log_std = policy.log_std.grad.numpy()  # type: ignore[union-attr]
+        self._acting_head, self._uses_latent = Head(self._acting.outputs, None, self._log_std), distribution.uses_latent
 
     def is_current(self) -> bool:
         return super().is_current() and None not in map(activation_code, self._adjustable_activations)
+
+    def tuned_for(self, batch_size: int) -> AbstractContextManager[Any]:
+        is_small = batch_size * len(self.optimizer.weights) < THREADS_PAY_FROM
+        return blas().limit(limits=1) if is_small else super().tuned_for(batch_size)
 
     def log_std(self) -> np.ndarray | None:
         return self._log_std
@@ -51,16 +63,19 @@ class NumbaEngine(NetworkEngine):
 
     def _head(self, features: np.ndarray) -> tuple[Head, np.ndarray]:
         outputs, hidden = self._actor_net.forward(features)
-        latent = self._actor_net.latent(features, hidden) if self.distribution.uses_latent else None
+        latent = self._actor_net.latent(features, hidden) if self._uses_latent else None
         return Head(outputs, latent, self._log_std), hidden
 
     def _forward(self, observations: Observations, memory: Memory) -> tuple[Head, np.ndarray, Memory]:
-        features, acting = self._features(observations), self._acting
+        features, acting, head = self._features(observations), self._acting, self._acting_head
         if acting.rows != len(features):
             acting = self._acting = ActingPass(self._actor_net, self._critic_net, len(features))
-        values = acting(features)
-        latent = self._actor_net.latent(features, acting.hidden) if self.distribution.uses_latent else None
-        return Head(acting.outputs, latent, self._log_std), values, None
+            head.outputs = acting.outputs
+        values = np.empty(acting.rows, FLOAT32)
+        acting.run(features, values)
+        if self._uses_latent:
+            head.latent = self._actor_net.latent(features, acting.hidden)
+        return head, values, None
 
     def _actor(self, observations: Observations, state: Any, episode_start: Any) -> tuple[Head, Any]:
         return self._head(self._features(observations))[0], state
@@ -102,7 +117,7 @@ def _why_not_towers(policy: ActorCriticPolicy) -> str | None:
     weights = [policy.log_std] if hasattr(policy, "log_std") else []
     for tower in _towers(policy):
         for index, module in enumerate(tower):
-            is_linear = type(module) is nn.Linear and module.bias is not None
+            is_linear = type(module) is nn.Linear and getattr(module.bias, "shape", None) == module.weight.shape[:1]
             if (activation_code(module) is None or index == len(tower) - 1) if index % 2 else not is_linear:
                 return f"it has the layer {module} where a Linear with a bias or a supported activation belongs"
             weights += module.parameters()

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from stable_baselines3.common.vec_env import VecEnv
 
-from sb3_a2c_variants.compiled import kernel
+from sb3_a2c_variants.compiled import FLOAT32, kernel
 from sb3_a2c_variants.spaces import Observations, parts
 
 Step = tuple[Observations, np.ndarray, np.ndarray, Any]
@@ -54,14 +54,14 @@ class Checks:
             if array.shape != shape:
                 array = fitted(array, shape, lambda: "the VecEnv")
                 observations = array if key is None else {**observations, key: array}
-            if array.dtype.kind == "f" and not all_finite(array.astype(np.float32, copy=False).ravel()):
+            if array.dtype.kind == "f" and not all_finite(array.astype(FLOAT32, copy=False).ravel()):
                 raise self._fault("observation", key, _first_faulty_row(array))
         return observations
 
     def step(self, result: Step) -> Step:
         observations, rewards, dones, infos = result
         # The time-limit bootstrap is added to the rewards, so they must be floats, in an array of our own.
-        rewards, dones = np.array(rewards, np.float32), np.asarray(dones, bool)
+        rewards, dones = np.array(rewards, FLOAT32), np.asarray(dones, bool)
         if rewards.shape != (self._n_envs,) or dones.shape != rewards.shape:
             rewards, dones = rewards.reshape(self._n_envs), dones.reshape(self._n_envs)
         if not all_finite(rewards):
@@ -77,7 +77,7 @@ class Checks:
             array = np.asarray(observation if key is None else observation[key])
             if array.shape != shape[1:]:
                 fitted(array, shape[1:], lambda: self._locate(index))
-            if array.dtype.kind == "f" and not all_finite(array.astype(np.float32, copy=False).ravel()):
+            if array.dtype.kind == "f" and not all_finite(array.astype(FLOAT32, copy=False).ravel()):
                 raise self._fault("terminal observation", key, index)
 
     def _fault(self, quantity: str, key: str | None, index: int) -> FloatingPointError:

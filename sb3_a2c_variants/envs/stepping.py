@@ -36,13 +36,14 @@ class Stepper:
     def __init__(self, env: VecEnv, locate: Locate) -> None:
         self.env, self._locate = env, locate
         self._step_wait, self.reset = self._ways_through(env, checked=True)
+        self._step_async = env.step_async
         self._checks_after_own_step = Checks(env, locate) if own_method(env, VecEnv, "step") else None
 
     def step(self, actions: np.ndarray) -> Step:
         if self._checks_after_own_step:
             result = _diverted(partial(self.env.step, actions), self.env, "step_wait", self._step_wait)
             return self._checks_after_own_step.step(result)
-        self.env.step_async(actions)
+        self._step_async(actions)
         return self._step_wait()
 
     def _ways_through(self, env: VecEnv, checked: bool) -> tuple[Callable[[], Step], Callable[[], Observations]]:
@@ -79,7 +80,7 @@ class _DummyLoop:
         self._checks = Checks(env, locate) if checked else None
         self._parts = parts(env.observation_space)
         self._shapes = {key: part.shape for key, part in self._parts.items()}
-        self._shape = self._shapes.get(None)
+        self._shape: Any = self._shapes.get(None)
         self._is_dict, self._is_float32 = self._shape is None, env.observation_space.dtype == np.float32
         # Copying is the quickest way to a small new array.
         self._no_rewards, self._no_dones = np.zeros(env.num_envs, np.float32), np.zeros(env.num_envs, bool)
@@ -94,11 +95,11 @@ class _DummyLoop:
         rewards, dones = self._no_rewards.copy(), self._no_dones.copy()
         for index, env in enumerate(vec_env.envs):
             observation, rewards[index], terminated, truncated, info = env.step(actions[index])
-            info = {k: v if isinstance(v, IMMUTABLE) else deepcopy(v) for k, v in info.items()} if info else {}
+            info = _copied(info) if info else {}
             info["TimeLimit.truncated"] = truncated and not terminated
             if terminated or truncated:
                 dones[index] = needs_full_check = True
-                info["terminal_observation"] = deepcopy(observation)
+                info["terminal_observation"] = _copied(observation)
                 observation, vec_env.reset_infos[index] = env.reset()
             infos.append(info)
             if type(observation) is np.ndarray and observation.shape == shape:
@@ -120,6 +121,13 @@ class _DummyLoop:
         for key, shape in self._shapes.items():
             array = np.asarray(observation if key is None else observation[key])
             batches[key][index] = array if array.shape == shape else fitted(array, shape, lambda: self._locate(index))
+
+
+def _copied(value: Any) -> Any:
+    """``deepcopy``, several times as fast for what environments usually return."""
+    if type(value) is dict:
+        return {key: part if isinstance(part, IMMUTABLE) else _copied(part) for key, part in value.items()}
+    return value.copy() if type(value) is np.ndarray and value.dtype != object else deepcopy(value)
 
 
 @lean_kernel

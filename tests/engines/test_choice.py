@@ -207,11 +207,12 @@ def test_a_global_hook_is_honoured():
     assert model.policy.action_net in calls
 
 
-def test_auto_leaves_large_work_to_torch(capsys):
-    large = {"n_steps": 512, "policy_kwargs": {"net_arch": [512, 512], "ortho_init": False}, "verbose": 1}
-    assert A2CVariant("MlpPolicy", diaries(8), **large).engine_name == "torch"
-    assert "torch is faster" in capsys.readouterr().out
-    assert A2CVariant("MlpPolicy", diaries(8), engine="numba", **large).engine_name == "numba"
+def test_a_misshapen_layer_is_an_error_and_no_write_past_an_array():
+    model = A2CVariant("MlpPolicy", diaries(1))
+    model.policy.value_net = nn.Linear(64, 30)
+    model.policy.optimizer = th.optim.RMSprop(model.policy.parameters())
+    with pytest.raises(AssertionError):
+        model.learn(5)
 
 
 @pytest.mark.parametrize("optimizer", [th.optim.RMSprop, th.optim.SGD])

@@ -6,7 +6,8 @@ from stable_baselines3.common import distributions as stock
 from stable_baselines3.common.policies import ActorCriticPolicy
 
 from sb3_a2c_variants.engines.distributions.base import Distribution, Head
-from sb3_a2c_variants.engines.distributions.categorical import Bernoulli, Categorical
+from sb3_a2c_variants.engines.distributions.bernoulli import Bernoulli
+from sb3_a2c_variants.engines.distributions.categorical import Categorical
 from sb3_a2c_variants.engines.distributions.normal import Gaussian, StateDependent
 from sb3_a2c_variants.inheritance import replaces_method
 
@@ -22,7 +23,7 @@ def distribution_of(policy: ActorCriticPolicy) -> Distribution | None:
     if type(theirs) in (stock.CategoricalDistribution, stock.MultiCategoricalDistribution):
         return Categorical(space)
     if type(theirs) is stock.BernoulliDistribution:
-        return Bernoulli(space)
+        return Bernoulli()
     if type(theirs) is stock.DiagGaussianDistribution:
         return Gaussian(space)
     if type(theirs) is stock.StateDependentNoiseDistribution and not theirs.learn_features:

@@ -1,17 +1,16 @@
-"""Discrete, MultiDiscrete and MultiBinary actions, with or without masks."""
+"""Discrete and MultiDiscrete actions, with or without masks."""
 
 import math
 
 import numpy as np
 from gymnasium import spaces
 
-from sb3_a2c_variants.compiled import lean_kernel, lean_subkernel
+from sb3_a2c_variants.compiled import FLOAT32, INT64, lean_kernel, lean_subkernel
 from sb3_a2c_variants.engines.distributions.base import Backward, Distribution, Head
 from sb3_a2c_variants.engines.noise import Noise
 from sb3_a2c_variants.spaces import choice_bounds
 
 NO_MASKS = np.empty((0, 0), dtype=bool)
-INT64, FLOAT32 = np.dtype(np.int64), np.dtype(np.float32)  # NumPy takes these faster than the types.
 GREEDY = np.empty(0)
 
 
@@ -51,30 +50,6 @@ class Categorical(Distribution):
         return (actions if self._is_scalar else actions.reshape(rows, -1)), log_probs
 
 
-class Bernoulli(Categorical):
-    """Each bit is a choice between the logits 0 and the network's output. Its mask has two entries."""
-
-    def evaluate(
-        self, head: Head, masks: np.ndarray | None, actions: np.ndarray
-    ) -> tuple[np.ndarray, np.ndarray, Backward]:
-        log_probs, entropies, backward_to_pairs = super().evaluate(Head(_pairs(head.outputs)), masks, actions)
-
-        def backward(d_log_probs: np.ndarray, d_entropies: np.ndarray) -> tuple[np.ndarray, None]:
-            return backward_to_pairs(d_log_probs, d_entropies)[0][:, 1::2].copy(), None
-
-        return log_probs, entropies, backward
-
-    def _choose(self, logits: np.ndarray, masks: np.ndarray | None, draws: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        bits, log_probs = super()._choose(_pairs(logits), masks, draws)
-        return bits.astype(np.float32), log_probs
-
-
-def _pairs(logits: np.ndarray) -> np.ndarray:
-    pairs = np.zeros((len(logits), 2 * logits.shape[1]), np.float32)
-    pairs[:, 1::2] = logits
-    return pairs
-
-
 @lean_subkernel
 def _softmax(
     logits: np.ndarray, masks: np.ndarray, row: int, start: int, stop: int, odds: np.ndarray
@@ -93,6 +68,13 @@ def _softmax(
     return best, total
 
 
+@lean_subkernel
+def _times(log_part: float, plain_part: float, factor: float) -> tuple[float, float]:
+    """Extend the product exp(log_part) * plain_part. A logarithm for each of many dimensions would be slow."""
+    plain_part *= factor
+    return (log_part + math.log(plain_part), 1.0) if plain_part > 1e200 else (log_part, plain_part)
+
+
 @lean_kernel
 def _choose(
     logits: np.ndarray,
@@ -107,7 +89,7 @@ def _choose(
     assert logits.shape[1] == bounds[-1] and (len(masks) == 0 or masks.shape == logits.shape)
     dimensions = len(bounds) - 1
     for row in range(len(logits)):
-        log_prob = 0.0
+        gaps, log_totals, totals = 0.0, 0.0, 1.0
         for d in range(dimensions):
             best, total = _softmax(logits, masks, row, bounds[d], bounds[d + 1], odds)
             choice = best
@@ -119,8 +101,9 @@ def _choose(
                         choice = j
                         break
             actions[row * dimensions + d] = choice - bounds[d]
-            log_prob += logits[row, choice] - logits[row, best] - math.log(total)
-        log_probs[row] = log_prob
+            gaps += logits[row, choice] - logits[row, best]
+            log_totals, totals = _times(log_totals, totals, total)
+        log_probs[row] = gaps - log_totals - math.log(totals)
 
 
 @lean_kernel
@@ -142,7 +125,7 @@ def _evaluate(
     assert logits.shape[1] == bounds[-1] and (len(masks) == 0 or masks.shape == logits.shape)
     assert actions.shape == (len(logits), len(bounds) - 1)
     for row in range(len(logits)):
-        terms[0, row] = terms[1, row] = 0.0
+        gaps, mean_gaps, log_totals, totals = 0.0, 0.0, 0.0, 1.0
         for d in range(len(bounds) - 1):
             start, stop = bounds[d], bounds[d + 1]
             action = start + actions[row, d]
@@ -150,17 +133,18 @@ def _evaluate(
                 raise ValueError("The rollout buffer holds an action that is outside the action space.")
             best, total = _softmax(logits, masks, row, start, stop, odds)
             # Logits are taken relative to the highest, which keeps huge ones exact.
-            mean_gap = 0.0
+            mean_gap, share = 0.0, 1 / total
             for j in range(start, stop):
                 if odds[j] != 0:
-                    mean_gap += odds[j] / total * (logits[row, j] - logits[row, best])
+                    mean_gap += odds[j] * share * (logits[row, j] - logits[row, best])
             for j in range(start, stop):
-                p = odds[j] / total
+                p = odds[j] * share
                 slopes[0, row, j] = (j == action) - p
                 slopes[1, row, j] = p * (mean_gap - (logits[row, j] - logits[row, best])) if p != 0 else 0.0
-            log_total = math.log(total)
-            terms[0, row] += logits[row, action] - logits[row, best] - log_total
-            terms[1, row] += log_total - mean_gap
+            gaps, mean_gaps = gaps + (logits[row, action] - logits[row, best]), mean_gaps + mean_gap
+            log_totals, totals = _times(log_totals, totals, total)
+        log_totals += math.log(totals)
+        terms[0, row], terms[1, row] = gaps - log_totals, log_totals - mean_gaps
 
 
 @lean_kernel

@@ -3,6 +3,7 @@
 import math
 
 import numpy as np
+import torch as th
 from gymnasium import spaces
 from stable_baselines3.common.distributions import StateDependentNoiseDistribution
 
@@ -54,7 +55,10 @@ class StateDependent(Gaussian):
 
     def reset_noise(self, log_std: np.ndarray, n_envs: int, noise: Noise) -> None:
         scales = self._scales(log_std)
-        noise.exploration = (noise.normal(n_envs * scales.size).reshape(n_envs, *scales.shape) * scales).astype("f")
+        # torch draws many normal numbers several times as fast as NumPy does.
+        generator = th.Generator().manual_seed(noise.new_seed())
+        noise.exploration = th.randn((n_envs, *scales.shape), generator=generator, dtype=th.float32).numpy()
+        noise.exploration *= scales
 
     def sample(self, head: Head, masks: np.ndarray | None, noise: Noise) -> tuple[np.ndarray, np.ndarray]:
         actions = head.outputs + (head.latent[:, None] @ noise.exploration)[:, 0]
@@ -70,7 +74,7 @@ class StateDependent(Gaussian):
         self, head: Head, masks: np.ndarray | None, actions: np.ndarray
     ) -> tuple[np.ndarray, np.ndarray, Backward]:
         scales, squares = self._scales(head.log_std), head.latent * head.latent
-        variances = squares @ (scales * scales) + self._epsilon
+        variances = _product(squares, scales * scales) + self._epsilon
         stds = np.sqrt(variances)
         actions = np.ascontiguousarray(actions, np.float32)
         if self._squashed:
@@ -84,7 +88,7 @@ class StateDependent(Gaussian):
             if self._squashed:
                 d_log_probs, d_entropies = d_log_probs - d_entropies, np.zeros_like(d_entropies)
             d_means, d_log_stds = _backward(head.outputs, stds, actions, d_log_probs, d_entropies)
-            d_scales = squares.T @ (d_log_stds / variances) * scales
+            d_scales = _product(squares.T.copy(), d_log_stds / variances) * scales
             d_log_std = d_scales * self._slopes(head.log_std, scales)
             return d_means, d_log_std if d_log_std.shape == head.log_std.shape else d_log_std.sum(1, keepdims=True)
 
@@ -120,7 +124,24 @@ def _backward(
     return d_means, d_log_stds
 
 
-# In these kernels ``stds`` has a row for each sample, or one row for all.
+def _product(left: np.ndarray, right: np.ndarray) -> np.ndarray:
+    """``left @ right``, without waking NumPy's BLAS threads, which would fight the engine's for the cores."""
+    out = np.zeros((len(left), right.shape[1]), np.float32)
+    _add_product(left, right, out)
+    return out
+
+
+@lean_kernel
+def _add_product(left: np.ndarray, right: np.ndarray, out: np.ndarray) -> None:
+    assert left.shape[1] == len(right)
+    for i in range(len(left)):
+        for k in range(len(right)):
+            factor = left[i, k]
+            for j in range(right.shape[1]):
+                out[i, j] += factor * right[k, j]
+
+
+# In the kernels below ``stds`` has a row for each sample, or one row for all.
 
 
 @lean_kernel
