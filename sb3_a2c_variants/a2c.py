@@ -31,7 +31,8 @@ from sb3_a2c_variants.update import Gradient, compute_gradient, gradient_fault, 
 
 class A2CVariant(Saveable):
     """
-    Advantage Actor Critic with every variant as a switch. With stock ``A2C``'s arguments alone it is that algorithm.
+    Advantage Actor Critic with every variant as a switch, as an SB3 ``OnPolicyAlgorithm``.
+    With stock ``A2C``'s arguments alone it is that algorithm.
 
     The arguments up to ``device`` are stock's. ``n_steps`` is the length of a rollout, not the n of "n-step".
     Wherever a schedule is taken, so are its text forms, such as ``"cosine(0.01, 0)"``.

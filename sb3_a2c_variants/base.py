@@ -71,13 +71,21 @@ class VariantBase(OnPolicyAlgorithm):
     _rollout_is_open = False
 
     _collector: Collector | None = None
+    # Where an A3C worker's environments begin among all of them, for error messages.
     _first_env_index = 0
+
+    # Where the model is in its life. A rollout and its update lie outside "between updates", and what must not
+    # happen there, such as a checkpoint, is postponed.
     _is_set_up = False
     _is_learning = False
-    _may_change_before_rollout = True
-    _may_change_before_update = True
     _is_between_updates = True
     _postponed: tuple[Callable[[], None], ...] = ()
+
+    # Whether a user's code runs just before these, and so may have changed the policy under the engine.
+    _may_change_before_rollout = True
+    _may_change_before_update = True
+
+    # What predict() remembers.
     _last_predicted_state: Any = None
     _updates_at_policy_noise = 0
 

@@ -100,7 +100,7 @@ class Collector:
 
     def _play(self, callback: BaseCallback, names: Locals | None, buffer: VariantBuffer) -> bool:
         model, n_envs, step, noise = self.model, self.env.num_envs, self._stepper.step, self.model._noise
-        engine, lengths = model._engine, buffer.episode_lengths
+        engine, lengths, use_sde = model._engine, buffer.episode_lengths, model.use_sde
         mask_bounds = choice_bounds(model.action_space) if model.use_masking else None
         masks, going_on = None, True
         model._is_between_updates = False
@@ -109,7 +109,7 @@ class Collector:
                 return False
             if names is not None and not (engine.policy is model.policy and engine.seems_current()):
                 engine = model._current_engine()
-            if model.use_sde and (buffer.pos % model.sde_sample_freq if model.sde_sample_freq > 0 else buffer.pos) == 0:
+            if use_sde and (buffer.pos % model.sde_sample_freq if model.sde_sample_freq > 0 else buffer.pos) == 0:
                 engine.reset_noise(n_envs, noise)
             if mask_bounds is not None:
                 masks = checked_masks(get_action_masks(self.env), mask_bounds, n_envs, model._first_env_index)
