@@ -1,5 +1,7 @@
 """The A3C algorithm: its arguments, and its workers' place in an SB3 model."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from typing import Any, Self
 
 from stable_baselines3.common.callbacks import BaseCallback
@@ -13,14 +15,14 @@ from sb3_a2c_variants.a3c.recording import ReplayedLocals
 from sb3_a2c_variants.a3c.supervisor import Supervisor
 from sb3_a2c_variants.a3c.team import Team
 from sb3_a2c_variants.a3c.threads import usable_cores
-from sb3_a2c_variants.a3c.worker_envs import WorkerEnvs
+from sb3_a2c_variants.a3c.worker_envs import WorkerEnvs, reached_through, steps_refused
 from sb3_a2c_variants.envs import is_vector_env
 from sb3_a2c_variants.envs.state import NotRestorable
 from sb3_a2c_variants.inheritance import own_method
 
 DEFAULT_WORKERS = 4
-# What a callback can ask of the training environment.
-ENV_ACCESS = ("get_attr", "set_attr", "env_method")
+# The workers get parts of these, and never step the user's object itself.
+DIVISIBLE = (DummyVecEnv, SubprocVecEnv)
 
 
 class A3C(A2CVariant):
@@ -38,6 +40,7 @@ class A3C(A2CVariant):
     :param vtrace: Compute each gradient on the newest weights, and correct for the older ones that acted.
     :param max_worker_restarts: How often in one ``learn()`` each worker may get a new environment for one that failed.
     :param silence_warning: Warn of a worker that has finished no rollout for this many seconds.
+        Once the steps are done, ``learn()`` waits no longer for such a worker.
     """
 
     _locals_class = ReplayedLocals
@@ -81,8 +84,33 @@ class A3C(A2CVariant):
     def __exit__(self, *exception: Any) -> None:
         self.close()
 
+    def set_env(self, env: Any, force_reset: bool = True) -> None:
+        """Train on ``env``, in any of the constructor's forms, from now on. It needs the same spaces and size."""
+        with self._changing_team():
+            if not (isinstance(env, VecEnv | list | tuple) or is_vector_env(env)):
+                self._settle_workers(self.n_envs)
+            super().set_env(env, force_reset)
+
+    def _attach(self, env: Any, *args: Any, **kwargs: Any) -> None:
+        size = len(env) if isinstance(env, list | tuple) else getattr(env, "num_envs", None)
+        if self.n_workers and size:  # The saved run may have had more workers than there are environments now.
+            self.n_workers = min(self.n_workers, size)
+        with self._changing_team():
+            super()._attach(env, *args, **kwargs)
+
+    @contextmanager
+    def _changing_team(self) -> Iterator[None]:
+        """If the new environments are refused, the model keeps its own, whose workers start again when needed."""
+        earlier = self._team, self.n_workers, self.backend
+        self.close()  # Its environments may hold ports that the new ones need.
+        try:
+            yield
+        except BaseException:
+            self.close()
+            self._team, self.n_workers, self.backend = earlier
+            raise
+
     def _as_vec_env(self, env: Any, verbose: int) -> VecEnv:
-        self.close()
         if isinstance(env, VecEnv) or is_vector_env(env):
             env = self._wrap_env(env, verbose)
             self._team = self._team_for(env)
@@ -104,44 +132,37 @@ class A3C(A2CVariant):
         """The workers for a ``VecEnv``. They start when they are first needed."""
         base = sharing_out.take_apart(env)[0]
         if isinstance(base, WorkerEnvs):
-            self.n_workers = len(base.team.makers)
+            self.n_workers, self.backend = len(base.team.makers), base.team.backend
             return base.team
         if self.max_worker_restarts:
             raise ValueError(f"max_worker_restarts needs a way to make new environments. {sharing_out.FUNCTION_FORM}")
         in_processes = self.backend == "process"
         makers = sharing_out.part_makers(base, self._settle_workers(env.num_envs), in_processes)
-        return Team(makers, self.backend, lends_envs=not in_processes)
-
-    def _attach(self, env: Any, *args: Any, **kwargs: Any) -> None:
-        size = len(env) if isinstance(env, list | tuple) else getattr(env, "num_envs", None)
-        if self.n_workers and size:  # The saved run may have had more workers than there are environments now.
-            self.n_workers = min(self.n_workers, size)
-        super()._attach(env, *args, **kwargs)
+        return Team(makers, self.backend, lender=None if in_processes else base)
 
     def _prepare_envs(self) -> None:
         assert self.env is not None and self._team is not None
-        base = self.env.unwrapped
-        if self.backend == "process" and not isinstance(base, WorkerEnvs):
-            present = self._team_for(self.env)
-            if present.fingerprint != self._team.fingerprint:  # The user has changed what the workers copied.
-                self.close()
-                self._team = present
+        wanted = self.n_workers, self.backend
+        present = self._team_for(self.env)
+        if wanted != (self.n_workers, self.backend):
+            raise ValueError(
+                "The environments live in the workers. After changing n_workers or backend, call set_env()."
+            )
+        base = sharing_out.take_apart(self.env)[0]
+        # The user may have changed the environments, or what the workers' processes have copied.
+        if present.fingerprint != self._team.fingerprint:
+            self.close()
+            self._team = present
         self._team.start()
-        if isinstance(base, WorkerEnvs):
-            base.is_training = True
-            self._after_learn.callback(setattr, base, "is_training", False)
-        elif type(base) in (DummyVecEnv, SubprocVecEnv) and sharing_out.take_apart(self.env)[0] is base:
-            self._forward_env_access(base, WorkerEnvs(self._team))
-
-    def _forward_env_access(self, base: VecEnv, workers: WorkerEnvs) -> None:
-        """While they train, only the workers touch their environments, and a process has the only true copy."""
-        for name in ENV_ACCESS:
-            setattr(base, name, getattr(workers, name))
-            self._after_learn.callback(delattr, base, name)
+        if type(base) in DIVISIBLE:
+            self._after_learn.enter_context(reached_through(self._team, base))
 
     def _run(self, total_timesteps: int, callback: BaseCallback, log_interval: int | None) -> None:
-        assert self._team is not None
-        Supervisor(self, self._team, callback, log_interval).run()
+        assert self.env is not None and self._team is not None
+        self._current_engine()  # A callback may have changed the policy at the start.
+        base = sharing_out.take_apart(self.env)[0]
+        with steps_refused(base) if type(base) in (*DIVISIBLE, WorkerEnvs) else nullcontext():
+            Supervisor(self, self._team, callback, log_interval).run()
 
     def _env_state(self) -> list[bytes]:
         raise NotRestorable("A3C's workers are in the middle of their rollouts at any moment")

@@ -8,8 +8,8 @@ import threading
 import time
 import traceback
 from abc import ABC, abstractmethod
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from multiprocessing.connection import Connection
 from queue import SimpleQueue
@@ -34,6 +34,8 @@ class Handle(ABC):
     def __init__(self, index: int, inbox: SimpleQueue, make_env: Callable[[], Any], lock: Any) -> None:
         self.index, self._inbox = index, inbox
         self.replies: SimpleQueue[Reply] = SimpleQueue()
+        self.failure: Failed | None = None
+        """Known here at once, however many reports wait in the inbox."""
         self._start(make_env, lock)
 
     @staticmethod
@@ -56,8 +58,10 @@ class Handle(ABC):
     def _deliver(self, message: Any) -> None:
         if isinstance(message, Reply):
             self.replies.put(message)
-        else:
-            self._inbox.put((self, message))
+            return
+        if isinstance(message, Failed) and self.failure is None:
+            self.failure = message
+        self._inbox.put((self, message))
 
 
 class ThreadHandle(Handle):
@@ -81,7 +85,11 @@ class ThreadHandle(Handle):
 
 
 class ProcessHandle(Handle):
-    new_lock = staticmethod(SPAWN.Lock)
+    @staticmethod
+    def new_lock() -> Any:
+        # The first lock starts multiprocessing's process that cleans up, which ignores only SIGINT and SIGTERM.
+        with _blocked("SIGUSR1"):
+            return SPAWN.Lock()
 
     def _start(self, make_env: Callable[[], Any], lock: Any) -> None:
         first_message = cloudpickle.dumps(make_env)
@@ -97,7 +105,13 @@ class ProcessHandle(Handle):
             threading.Thread(target=carry, daemon=True).start()
 
     def send(self, message: Any) -> None:
-        self._outbox.put(cloudpickle.dumps(message))
+        try:
+            self._outbox.put(cloudpickle.dumps(message))
+        except Exception as error:
+            error.add_note(
+                "With backend='process', the policy, schedules and an environment call's arguments are pickled."
+            )
+            raise
 
     def is_alive(self) -> bool:
         return self._process.is_alive()
@@ -130,6 +144,19 @@ class ProcessHandle(Handle):
 
 
 BACKENDS: dict[str, type[Handle]] = {"thread": ThreadHandle, "process": ProcessHandle}
+
+
+@contextmanager
+def _blocked(name: str) -> Iterator[None]:
+    """A process that is started in this block never gets the signal, if the system has it."""
+    if not hasattr(signal, name):
+        yield
+        return
+    earlier = signal.pthread_sigmask(signal.SIG_BLOCK, [getattr(signal, name)])
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, earlier)
 
 
 def _serve(pipe: Connection, lock: Any) -> None:

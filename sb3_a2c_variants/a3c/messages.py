@@ -74,12 +74,17 @@ class Close:
 
 @dataclass
 class Ready:
-    """The worker has made its environments. The spaces are those under the ``wrappers``."""
+    """
+    The worker has made its environments. The spaces are those under the ``wrappers``.
+
+    :param identities: Tell apart the environment objects of all workers.
+    """
 
     n_envs: int
     observation_space: spaces.Space
     action_space: spaces.Space
     wrappers: list[Any]
+    identities: set[tuple[int, int]]
 
 
 @dataclass

@@ -1,14 +1,19 @@
 """``VecNormalize``'s statistics as one array, and pooling those of several workers."""
 
 import numpy as np
+from stable_baselines3.common.running_mean_std import RunningMeanStd
 from stable_baselines3.common.vec_env import VecNormalize
 
-from sb3_a2c_variants.envs.statistics import running_statistics
+
+def _statistics(wrapper: VecNormalize) -> list[RunningMeanStd]:
+    """Whether or not they are in use, since a callback may switch ``norm_obs``."""
+    observed = vars(wrapper).get("obs_rms", {})
+    return [wrapper.ret_rms, *(observed.values() if isinstance(observed, dict) else [observed])]
 
 
 def read(wrapper: VecNormalize) -> np.ndarray:
     """Three rows: the count, mean and variance of each number that the wrapper normalises."""
-    statistics = running_statistics(wrapper).values()
+    statistics = _statistics(wrapper)
     moments, start = np.empty((3, sum(each.mean.size for each in statistics))), 0
     for each in statistics:
         stop = start + each.mean.size
@@ -23,7 +28,7 @@ def read(wrapper: VecNormalize) -> np.ndarray:
 
 def write(wrapper: VecNormalize, moments: np.ndarray) -> None:
     start = 0
-    for each in running_statistics(wrapper).values():
+    for each in _statistics(wrapper):
         shape, stop = each.mean.shape, start + each.mean.size
         each.count = float(moments[0, start])
         each.mean, each.var = moments[1, start:stop].reshape(shape).copy(), moments[2, start:stop].reshape(shape).copy()

@@ -17,6 +17,7 @@ Piece = tuple[dict[str, Any], int, int]
 STEP_ARRAYS = ("obs_tensor", "actions", "clipped_actions", "values", "log_probs", "new_obs", "rewards", "dones")
 STEP_NAMES = (*STEP_ARRAYS, "infos", "env_indices")
 BUFFER_NAMES = ("observations", "actions", *TABLES)
+BUFFER_SETTINGS = ("gamma", "gae_lambda", "bootstrap_steps")
 
 CANNOT_EDIT = (
     "A3C's callbacks see a rollout after its update, so they cannot edit it. Override "
@@ -130,8 +131,8 @@ class ReadOnlyRollout:
 
     pieces: list[Piece]
 
-    def __init__(self, n_envs: int) -> None:
-        vars(self).update(n_envs=n_envs, pieces=[])
+    def __init__(self, model: A2CVariant) -> None:
+        vars(self).update({name: getattr(model, name) for name in BUFFER_SETTINGS}, n_envs=model.n_envs, pieces=[])
 
     def __getattr__(self, name: str) -> Any:
         if name in ("pos", "buffer_size"):
@@ -141,6 +142,6 @@ class ReadOnlyRollout:
         raise AttributeError(f"rollout_buffer.{name} is not available here. {CANNOT_EDIT}")
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name not in ("gamma", "gae_lambda", "bootstrap_steps"):
+        if name not in BUFFER_SETTINGS:
             raise RuntimeError(CANNOT_EDIT)
         vars(self)[name] = value

@@ -30,7 +30,7 @@ class Replay:
         self._model, self._callback, self._log_interval = model, callback, log_interval
         self._between_rollouts = between_rollouts
         self._names: ReplayedLocals = callback.locals  # type: ignore[assignment]
-        self.buffer = ReadOnlyRollout(model.n_envs)
+        self.buffer = ReadOnlyRollout(model)
         self._names.data.update(env=model.env, rollout_buffer=self.buffer, n_rollout_steps=model.n_steps)
         self._waiting: deque[tuple[Any, int, int]] = deque()
         self._waiting_rows = self._steps_in_rollout = self._gradients_in_rollout = self._iteration = 0
@@ -108,6 +108,7 @@ class Replay:
                 self._between_rollouts()
             self._record()
             model.dump_logs(self._iteration)
+        if "a3c/staleness_max" not in model.logger.name_to_value:  # Dumped, here or by a callback.
             self._gradients = self._staleness_sum = self._staleness_max = 0
             self._record()  # As in A2C, the last update's figures are there between dumps.
 

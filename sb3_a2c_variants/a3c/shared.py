@@ -37,7 +37,7 @@ class Shared:
         self._model, self._lock = model, lock
         self._block = SharedMemory(block) if isinstance(block, str) else block
         self._in_process = isinstance(self._block, bytearray)
-        memory = memoryview(self._block) if self._in_process else self._block.buf
+        memory = _memory_of(self._block)
         self._control = memory[:CONTROL_SIZE].cast("q")
         self._module_buffers = list(model.policy.buffers())
         edges = np.cumsum([0, *_sizes(model), self._control[STATE_SIZE]]).tolist()
@@ -45,7 +45,7 @@ class Shared:
             [memory[start + begin : start + end] for begin, end in pairwise(edges)]
             for start in (CONTROL_SIZE, CONTROL_SIZE + edges[-1])
         ]
-        self._statistics_taken = np.empty(0)
+        self._statistics_taken: np.ndarray = np.empty(0)
         self.version_taken = -1
         """The version that the model holds."""
 
@@ -69,6 +69,9 @@ class Shared:
             if self._in_process or waited > 1e-4:
                 time.sleep(min(waited, 1e-3))
         return True
+
+    def release(self) -> None:
+        self._lock.release()
 
     @property
     def version(self) -> int:
@@ -122,6 +125,7 @@ class Shared:
         self._control[CLOSED] = 1
 
     def detach(self) -> None:
+        del self._lock  # A traceback may keep this object, and the system's semaphore with it.
         for view in [self._control, *self._copies[0], *self._copies[1]]:
             view.release()
         if not self._in_process:
@@ -136,8 +140,12 @@ def new_block(model: A2CVariant, between_processes: bool) -> bytearray | SharedM
     state_size = model._engine.optimizer.state_size()
     size = CONTROL_SIZE + 2 * (sum(_sizes(model)) + state_size)
     block = SharedMemory(create=True, size=size) if between_processes else bytearray(size)
-    struct.pack_into("q", block.buf if isinstance(block, SharedMemory) else block, 8 * STATE_SIZE, state_size)  # type: ignore[arg-type]
+    struct.pack_into("q", _memory_of(block), 8 * STATE_SIZE, state_size)
     return block
+
+
+def _memory_of(block: Any) -> memoryview:
+    return memoryview(block) if isinstance(block, bytearray) else block.buf
 
 
 def _sizes(model: A2CVariant) -> list[int]:

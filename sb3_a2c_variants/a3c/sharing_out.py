@@ -13,6 +13,7 @@ from typing import Any
 import cloudpickle
 import gymnasium as gym
 import numpy as np
+from gymnasium.envs.registration import EnvSpec
 from stable_baselines3.common.base_class import maybe_make_env
 from stable_baselines3.common.env_util import is_wrapped
 from stable_baselines3.common.monitor import Monitor
@@ -87,10 +88,7 @@ def _channels_order(stack: Any) -> Any:
 def as_functions(env: Any, n_workers: int) -> list[Callable[[], Any]]:
     """An id, one environment or a function, as a function for each worker."""
     if isinstance(env, str):
-        # A spec reaches a process that has not registered the id.
-        return [
-            partial(gym.make, gym.spec(env)) if env in gym.registry else partial(maybe_make_env, env, 0)
-        ] * n_workers
+        return [partial(_from_id, env, gym.registry.get(env))] * n_workers
     if isinstance(env, gym.Env):
         try:
             return [partial(deepcopy, deepcopy(env))] * n_workers
@@ -99,6 +97,12 @@ def as_functions(env: Any, n_workers: int) -> list[Callable[[], Any]]:
     if not callable(env):
         raise TypeError(f"env={env!r} is not an id, an environment, a VecEnv or a function. {FUNCTION_FORM}")
     return [env] * n_workers
+
+
+def _from_id(env_id: str, spec: EnvSpec | None) -> Any:
+    if spec is not None:  # A worker's process may not have registered the id.
+        gym.registry[env_id] = spec
+    return maybe_make_env(env_id, 0)
 
 
 def function_makers(functions: Sequence[Callable[[], Any]], n_workers: int) -> list[Maker]:
@@ -129,7 +133,7 @@ def part_makers(base: VecEnv, n_workers: int, in_processes: bool) -> list[Maker]
     if type(base) is SubprocVecEnv and not in_processes:
         return [partial(_own_pipes, base, share) for share in shares]
     if n_workers == 1 and not in_processes:
-        return [lambda: (base, False)]
+        return [partial(_whole, base)]
     takers = "processes" if in_processes else "workers"
     raise ValueError(f"{type(base).__name__} cannot be shared out among {takers}. {FUNCTION_FORM}")
 
@@ -149,6 +153,10 @@ def _shares(total: int, n_workers: int) -> list[slice]:
 
 def _joined(envs: list[gym.Env]) -> VecEnv:
     return DummyVecEnv([partial(envs.__getitem__, index) for index in range(len(envs))])
+
+
+def _whole(base: VecEnv) -> tuple[VecEnv, bool]:
+    return base, False
 
 
 def _own_envs(envs: list[gym.Env], are_copies: bool) -> tuple[VecEnv, bool]:

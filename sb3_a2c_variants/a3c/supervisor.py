@@ -2,7 +2,7 @@
 
 import time
 import warnings
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from copy import copy, deepcopy
 from multiprocessing.shared_memory import SharedMemory
 from queue import Empty
@@ -17,7 +17,7 @@ from sb3_a2c_variants.a3c.messages import Failed, Finished, Job, Report, Seen, S
 from sb3_a2c_variants.a3c.replay import Replay
 from sb3_a2c_variants.a3c.shared import Shared, new_block
 from sb3_a2c_variants.a3c.sharing_out import take_apart
-from sb3_a2c_variants.a3c.team import HASTY_SECONDS, Team, blamed
+from sb3_a2c_variants.a3c.team import HASTY_SECONDS, POLL_SECONDS, Team, give_up
 from sb3_a2c_variants.a3c.threads import threads_for_each
 from sb3_a2c_variants.arguments import Checked
 from sb3_a2c_variants.base import VariantBase
@@ -28,7 +28,6 @@ if TYPE_CHECKING:
 
 # Under callbacks, a worker is at most this many steps of each environment ahead of them, or two rollouts.
 LEAD_STEPS = 256
-POLL_SECONDS = 0.1
 # No live worker holds the lock for this long.
 LOCK_SECONDS = 0.3
 
@@ -59,58 +58,70 @@ class Supervisor:
             self._shared.publish()
             undo.callback(setattr, model, "rollout_buffer", model.rollout_buffer)
             model.rollout_buffer = self._replay.buffer  # type: ignore[assignment]
+            undo.callback(setattr, team, "on_failure", team.on_failure)
+            team.on_failure = self._restart
             try:
                 for handle in team.handles:
                     self._hand_job(handle)
                 self._clear_seeds()
-                is_complete = self._follow()
+                was_stopped = not self._follow()
             except BaseException:
-                self._end(take_newest=True, is_complete=False)
+                self._end(take_newest=True, keep_workers=False)
                 raise
             # After a callback's stop, the model stays the one that the callback judged.
-            self._end(take_newest=is_complete, is_complete=is_complete)
+            self._end(take_newest=not was_stopped, keep_workers=not (was_stopped or self._silence))
 
     def _follow(self) -> bool:
         """Return ``False`` if a callback asked to stop."""
-        clock = time.monotonic()
-        while self._silence:
-            with suppress(Empty):
-                handle, message = self._team.inbox.get(timeout=POLL_SECONDS)
-                if handle in self._team.handles and not self._read(handle, message):
+        team, inbox, clock = self._team, self._team.inbox, time.monotonic()
+        while self._silence and not self._only_the_silent_are_left():
+            try:
+                handle, message = inbox.get(timeout=POLL_SECONDS)
+            except Empty:
+                pass
+            else:
+                if not self._read(handle, message):
                     return False
+            if team.inbox is not inbox:
+                raise RuntimeError("A3C's workers were closed during learn(). To stop, have a callback return False.")
+            team.handle_failures()
             # Time spent in a long callback is not the workers' silence: they wait for it.
             clock, before = time.monotonic(), clock
             self._note_silence(min(clock - before, 2 * POLL_SECONDS))
         return True
 
+    def _only_the_silent_are_left(self) -> bool:
+        """A worker finishes when the steps are done, and the run must not then wait for ever for a stuck one."""
+        model = self._model
+        return len(self._silence) < model.n_workers and min(self._silence.values()) >= model.silence_warning
+
     def _read(self, handle: Handle, message: Any) -> bool:
-        self._silence[handle.index] = 0.0
-        match message:
-            case Report():
-                if not self._replay.play(handle.index, message):
-                    return False
-                if self._replay.listens:
-                    handle.send(Seen(len(message.sizes)))
-            case Finished():
+        if handle in self._team.handles:  # The reports of one that has been replaced still count.
+            self._silence[handle.index] = 0.0
+            if isinstance(message, Finished):
                 del self._silence[handle.index]
-            case Failed():
-                self._restart(handle, message)
+        if isinstance(message, Report):
+            if not self._replay.play(handle.index, message):
+                return False
+            if self._replay.listens:
+                handle.send(Seen(len(message.sizes)))
         return True
 
     def _restart(self, handle: Handle, failure: Failed) -> None:
         if not failure.in_environment or self._restarts[handle.index] >= self._model.max_worker_restarts:
-            raise blamed(failure.error, handle)
+            give_up(handle, failure)
+        self._silence[handle.index] = 0.0
         self._restarts[handle.index] += 1
         warnings.warn(
             f"A3C worker {handle.index} gets a new environment (restart {self._restarts[handle.index]} of "
             f"{self._model.max_worker_restarts}) after {failure.error!r}",
             RuntimeWarning,
-            stacklevel=6,
+            stacklevel=1,
         )
         successor = self._team.replace(handle)
         if self._team.backend == "process":  # It may have died holding the lock.
             self._shared.acquire(10 * LOCK_SECONDS)
-            self._team.lock.release()
+            self._shared.release()
         self._hand_job(successor)
 
     def _note_silence(self, seconds: float) -> None:
@@ -119,39 +130,41 @@ class Supervisor:
             self._silence[index] += seconds
             if earlier < limit <= earlier + seconds:
                 warnings.warn(
-                    f"A3C worker {index} has finished no rollout for {limit:g} s. Its environment may be stuck.",
+                    f"A3C worker {index} has finished no rollout for {limit:g} s. Its environment may be stuck, "
+                    "so learn() will not wait for this rollout once the others have done the steps.",
                     RuntimeWarning,
-                    stacklevel=5,
+                    stacklevel=6,
                 )
 
     def _between_rollouts(self) -> None:
         """Give the callbacks a new snapshot, and the workers what the callbacks have set."""
         model = self._model
+        self._team.handle_failures()  # Slow callbacks may take long to get through the reports.
         if self._shared.version != self._shared.version_taken and self._shared.acquire(LOCK_SECONDS):
             steps_shown = model.num_timesteps
             try:
                 self._shared.take(snapshot=True)
             finally:
-                self._team.lock.release()
+                self._shared.release()
                 model.num_timesteps = steps_shown
         if (settings := self._present_settings()) != self._settings:
             changed = {name: value for name, value in settings.model.items() if value != self._settings.model[name]}
+            changed["lr_schedule"] = model.lr_schedule
             self._settings = settings
             for handle in self._team.handles:
                 handle.send(Settings(changed, settings.normalization))
 
-    def _end(self, take_newest: bool, is_complete: bool) -> None:
-        lock = self._team.lock
+    def _end(self, take_newest: bool, keep_workers: bool) -> None:
         with interrupts_deferred():
             self._shared.close()
-            has_lock = lock is not None and self._shared.acquire(LOCK_SECONDS)
+            has_lock = self._shared.acquire(LOCK_SECONDS)
             if take_newest:
                 self._model._current_engine()
                 self._shared.version_taken = -1
                 self._shared.take(snapshot=True)
             if has_lock:
-                lock.release()
-            if not is_complete:
+                self._shared.release()
+            if not keep_workers:
                 self._team.shut_down(HASTY_SECONDS)
 
     def _present_settings(self) -> Settings:

@@ -1,11 +1,13 @@
 """The workers of one model, from their start to their end. They outlast a ``learn()`` that ends well."""
 
 import time
-from contextlib import suppress
+from collections.abc import Callable
 from itertools import accumulate
 from multiprocessing.util import Finalize
 from queue import Empty, SimpleQueue
 from typing import Any
+
+from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_a2c_variants.a3c.backends import BACKENDS, Handle
 from sb3_a2c_variants.a3c.messages import Call, Close, Failed, Ready, Reply
@@ -14,14 +16,21 @@ from sb3_a2c_variants.a3c.sharing_out import FUNCTION_FORM, Maker, pickled
 # How long the workers get to stop and close their environments after a fault, and otherwise.
 HASTY_SECONDS = 1.0
 PATIENT_SECONDS = 10.0
+POLL_SECONDS = 0.1
 
 
 class Team:
-    """:param lends_envs: Whether the workers step the user's own environments, which a stuck one would keep."""
+    """:param lender: The user's ``VecEnv``, if the workers step its very environments, which a stuck one would keep."""
 
-    def __init__(self, makers: list[Maker], backend: str, lends_envs: bool = False) -> None:
-        self.makers, self.backend, self._lends_envs = makers, backend, lends_envs
-        self.fingerprint = pickled(makers) if backend == "process" else None
+    first: Ready
+    env_ranges: list[range]
+
+    def __init__(self, makers: list[Maker], backend: str, lender: VecEnv | None = None) -> None:
+        self.makers, self.backend, self.lender = makers, backend, lender
+        self.fingerprint = pickled(makers) if backend == "process" else (lender or makers, len(makers))
+        """Equal for teams that would step the same environments."""
+        self.on_failure: Callable[[Handle, Failed], None] = give_up
+        """Raises, or has the worker replaced."""
         self.handles: list[Handle] = []
         self.inbox: SimpleQueue[tuple[Handle, Any]] = SimpleQueue()
         self.lock: Any = None
@@ -29,12 +38,17 @@ class Team:
         # Unlike weakref.finalize, this runs before multiprocessing waits for its children at exit.
         Finalize(self, _end, args=(self.handles, HASTY_SECONDS), exitpriority=10)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy starts workers of its own when they are needed."""
+        known = {name: value for name, value in vars(self).items() if name in ("first", "env_ranges")}
+        return Team, (self.makers, self.backend, self.lender), known
+
     def start(self) -> None:
         """Have every worker running, with its environments made."""
-        if self.handles and all(handle.is_alive() for handle in self.handles):
+        if self.handles and all(handle.is_alive() and not handle.failure for handle in self.handles):
             return
         self.shut_down(HASTY_SECONDS)
-        if self._lends_envs and (stuck := [handle.index for handle in self._stuck if handle.is_alive()]):
+        if self.lender is not None and (stuck := [handle.index for handle in self._stuck if handle.is_alive()]):
             raise RuntimeError(
                 f"A3C worker {stuck[0]} is still stuck in one of the environments. "
                 f"Give the model new ones with set_env(). {FUNCTION_FORM}"
@@ -47,6 +61,11 @@ class Team:
         except BaseException:
             self.shut_down(HASTY_SECONDS)
             raise
+
+    def handle_failures(self) -> None:
+        for handle in self.handles:
+            if handle.failure:
+                self.on_failure(handle, handle.failure)
 
     def replace(self, handle: Handle) -> Handle:
         """Start a new worker in the place of one that has failed."""
@@ -63,9 +82,7 @@ class Team:
         if not self.handles:
             self.start()
         try:
-            for index, (args, kwargs) in arguments.items():
-                self.handles[index].send(Call(method, args, kwargs))
-            replies = [self._await_reply(self.handles[index]) for index in arguments]
+            replies = self._await_replies({index: Call(method, *each) for index, each in arguments.items()})
         except BaseException:
             self.shut_down(HASTY_SECONDS)  # Late replies would be taken for those to the next call.
             raise
@@ -82,7 +99,7 @@ class Team:
         while len(ready) < len(self.handles):
             handle, message = self.inbox.get()
             if isinstance(message, Failed):
-                raise blamed(message.error, handle)
+                give_up(handle, message)
             ready[handle.index] = message
         self.first = ready[0]
         for index, other in ready.items():
@@ -91,22 +108,32 @@ class Team:
                     f"The environments of workers 0 and {index} differ: {_described(self.first)} and "
                     f"{_described(other)}. Give all the same spaces and VecEnv wrappers."
                 )
+        identities = [identity for each in ready.values() for identity in each.identities]
+        if len(set(identities)) < len(identities):
+            raise ValueError(
+                f"Several workers got the same environment object, but each needs its own. {FUNCTION_FORM}"
+            )
         edges = [0, *accumulate(ready[index].n_envs for index in range(len(ready)))]
         self.env_ranges = [range(edges[index], edges[index + 1]) for index in range(len(ready))]
 
-    def _await_reply(self, handle: Handle) -> Reply:
-        while handle.is_alive():
-            with suppress(Empty):
-                return handle.replies.get(timeout=0.1)
-        while True:  # Its last message says why it has ended.
-            sender, message = self.inbox.get(timeout=HASTY_SECONDS)
-            if isinstance(message, Failed):
-                raise blamed(message.error, sender)
+    def _await_replies(self, calls: dict[int, Call]) -> list[Reply]:
+        asked: dict[int, Handle] = {}
+        replies: dict[int, Reply] = {}
+        while waiting := [index for index in calls if index not in replies]:
+            for index in waiting:
+                if asked.get(index) is not self.handles[index]:  # Not yet, or it has been replaced since.
+                    asked[index] = self.handles[index]
+                    asked[index].send(calls[index])
+            try:
+                replies[waiting[0]] = asked[waiting[0]].replies.get(timeout=POLL_SECONDS)
+            except Empty:
+                self.handle_failures()
+        return list(replies.values())
 
 
-def blamed(error: BaseException, handle: Handle) -> BaseException:
-    error.add_note(f"Raised in A3C worker {handle.index}.")
-    return error
+def give_up(handle: Handle, failure: Failed) -> None:
+    failure.error.add_note(f"Raised in A3C worker {handle.index}.")
+    raise failure.error
 
 
 def _described(ready: Ready) -> tuple[Any, ...]:

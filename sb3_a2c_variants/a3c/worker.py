@@ -1,5 +1,6 @@
 """A worker: a private ``A2CVariant`` that takes the shared weights, collects, and applies its gradient to them."""
 
+import os
 import random
 import time
 from collections import deque
@@ -12,7 +13,7 @@ from typing import Any
 import numpy as np
 import torch as th
 from stable_baselines3.common.callbacks import BaseCallback, ConvertCallback
-from stable_baselines3.common.vec_env import VecEnv, VecMonitor, unwrap_vec_normalize, unwrap_vec_wrapper
+from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv, VecMonitor, unwrap_vec_normalize, unwrap_vec_wrapper
 
 from sb3_a2c_variants.a2c import A2CVariant
 from sb3_a2c_variants.a3c.messages import Call, Close, Failed, Finished, Job, Ready, Reply, Report, Seen, Settings
@@ -52,7 +53,11 @@ class Worker:
         try:
             made, owns = self._make_env()
             self._made, (self._base, wrappers) = made, take_apart(made)
-            self._send(Ready(made.num_envs, self._base.observation_space, self._base.action_space, wrappers))
+            base = self._base
+            identities = {
+                (os.getpid(), id(env.unwrapped)) for env in (base.envs if isinstance(base, DummyVecEnv) else [base])
+            }
+            self._send(Ready(made.num_envs, base.observation_space, base.action_space, wrappers, identities))
             while True:
                 self._obey(self._mailbox.get())
         except Closed:

@@ -1,6 +1,8 @@
 """The environments that live inside the workers, as one ``VecEnv`` for the caller."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import gymnasium as gym
@@ -10,17 +12,19 @@ from stable_baselines3.common.vec_env.base_vec_env import VecEnv, VecEnvIndices,
 from sb3_a2c_variants.a3c.team import Team
 from sb3_a2c_variants.spaces import concatenate
 
+# What a callback can ask of the training environment.
+ENV_ACCESS = ("get_attr", "set_attr", "env_method", "env_is_wrapped", "get_images")
+
 
 class WorkerEnvs(VecEnv):
     """Attributes and methods can be reached at any time; it can be stepped between calls of ``learn()``."""
 
     def __init__(self, team: Team) -> None:
         team.start()
-        self.team, self.is_training = team, False
+        self.team = team
         super().__init__(team.env_ranges[-1].stop, team.first.observation_space, team.first.action_space)
 
     def reset(self) -> Any:
-        self._refuse_while_training()
         if self._seeds[0] is not None:
             self._call_each("seed", [self._seeds[envs.start] for envs in self.team.env_ranges])
         self._call_each("set_options", [self._options[envs.start : envs.stop] for envs in self.team.env_ranges])
@@ -29,7 +33,6 @@ class WorkerEnvs(VecEnv):
         return concatenate(self._call_all("reset"))
 
     def step_async(self, actions: np.ndarray) -> None:
-        self._refuse_while_training()
         self._actions = actions
 
     def step_wait(self) -> VecEnvStepReturn:
@@ -73,9 +76,37 @@ class WorkerEnvs(VecEnv):
         by_index = dict(zip(_joined(shares.values()), _joined(filter(None, answers)), strict=False))
         return [by_index.get(index) for index in wanted]
 
-    def _refuse_while_training(self) -> None:
-        if self.is_training:
-            raise RuntimeError("The workers are training on these environments. Make another one to evaluate on.")
+
+@contextmanager
+def reached_through(team: Team, env: VecEnv) -> Iterator[None]:
+    """While they run, only the workers touch the user's environments, and a process has the only true copy."""
+    workers = WorkerEnvs(team)
+
+    def call(name: str, /, *args: Any, **kwargs: Any) -> Any:
+        method = getattr(workers, name) if team.handles else partial(getattr(type(env), name), env)
+        return method(*args, **kwargs)
+
+    with _replaced(env, {name: partial(call, name) for name in ENV_ACCESS}):
+        yield
+
+
+@contextmanager
+def steps_refused(env: VecEnv) -> Iterator[None]:
+    def refuse(*_: Any, **__: Any) -> None:
+        raise RuntimeError("The workers are training on these environments. Make another one to evaluate on.")
+
+    with _replaced(env, {"reset": refuse, "step_async": refuse}):
+        yield
+
+
+@contextmanager
+def _replaced(env: VecEnv, methods: dict[str, Any]) -> Iterator[None]:
+    vars(env).update(methods)
+    try:
+        yield
+    finally:
+        for name in methods:
+            delattr(env, name)
 
 
 def _joined(lists: Any) -> list[Any]:

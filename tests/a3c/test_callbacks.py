@@ -10,17 +10,20 @@ from pandas import read_csv
 from stable_baselines3.common.callbacks import (
     CheckpointCallback,
     EvalCallback,
+    LogEveryNTimesteps,
     StopTrainingOnMaxEpisodes,
     StopTrainingOnRewardThreshold,
 )
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.logger import configure
+from stable_baselines3.common.vec_env import VecNormalize
 from threadpoolctl import threadpool_info
 
 from sb3_a2c_variants import A3C, A2CVariant
 from sb3_a2c_variants.a3c.supervisor import LEAD_STEPS
 from sb3_a2c_variants.a3c.threads import usable_cores
 from tests.a3c.toys import Calls, Scripted, weights
+from tests.toy_envs import diaries
 
 
 @pytest.mark.parametrize("n_workers", [2, 5])
@@ -41,7 +44,7 @@ def test_one_workers_locals_and_buffer_are_those_of_a2c(env_id):
         names = ("obs_tensor", "actions", "clipped_actions", "values", "log_probs", "new_obs", "rewards", "dones")
         tables = ("observations", "actions", "rewards", "advantages", "returns", "episode_starts")
         callback = Calls(
-            lambda c: seen.append([th.as_tensor(np.array(c.locals[name])) for name in names]),
+            lambda c: seen.append([th.tensor(np.asarray(c.locals[name])) for name in names]),
             lambda c: seen.append([th.tensor(getattr(c.model.rollout_buffer, name)) for name in tables]),
         )
         env = make_vec_env(env_id, 2, env_kwargs={"max_episode_steps": 7})
@@ -103,6 +106,54 @@ def test_hyperparameters_reach_the_workers():
     assert np.array_equal(frozen[0], weights(model)) and model.logger.name_to_value["train/ent_coef"] == 0.25
 
 
+def test_a_callback_sets_lr_schedule_and_switches_normalization_off():
+    frozen = []
+
+    def freeze_then_look(callback):
+        if callback.n_calls == 1:
+            callback.model.lr_schedule, env.norm_obs, env.training = lambda _: 0.0, False, False
+        if callback.num_timesteps == 2000:
+            frozen.extend([weights(callback.model), env.obs_rms.count])
+        offsets.append(callback.locals["new_obs"][0, 0])
+
+    env, offsets = VecNormalize(make_vec_env(lambda: Scripted(delay=1e-4, offset=7), 2)), []
+    with A3C("MlpPolicy", env) as model:
+        model.learn(3000, Calls(freeze_then_look))
+    assert np.array_equal(frozen[0], weights(model)) and frozen[1] == env.obs_rms.count
+    assert offsets[0] < 1 and offsets[-1] == 7
+
+
+def test_weights_that_a_callback_loads_at_the_start_are_trained_on():
+    callback = Calls()
+    with A3C("MlpPolicy", Scripted, learning_rate=0) as model:
+        callback._on_training_start = lambda: model.policy.load_from_vector(np.full_like(weights(model), 0.25))
+        model.learn(100, callback)
+    assert set(weights(model)) == {0.25} and model.policy.optimizer.state_dict()["state"][0]["step"] == model._n_updates
+
+
+def test_dict_observations_and_full_episodes_are_shown_whole():
+    steps, rows = [], []
+    callback = Calls(
+        lambda c: steps.append({key: len(part) for key, part in c.locals["obs_tensor"].items()}),
+        lambda c: rows.append(c.model.rollout_buffer.observations["z"].shape[:2]),
+    )
+    with A3C("MultiInputPolicy", diaries(3, observations="dict"), n_workers=2, full_episodes=True) as model:
+        model.learn(600, callback)
+    assert steps == [dict.fromkeys(model.observation_space, 3)] * (model.num_timesteps // 3)
+    ends = [step for event, step in callback.events if event == "end"]
+    assert len(rows) > 3 and rows == [(size // 3, 3) for size in np.diff([0, *ends])]
+
+
+@pytest.mark.parametrize("env", [Scripted, make_vec_env(Scripted, 2)])
+def test_evaluating_on_the_training_environments_is_refused_only_while_they_train(env):
+    callback, lengths = Calls(), []
+    with A3C("MlpPolicy", env) as model:
+        with pytest.raises(RuntimeError, match="Make another one to evaluate on"):
+            model.learn(100, EvalCallback(model.get_env(), eval_freq=1))
+        callback._on_training_end = lambda: lengths.append(len(model.get_env().reset()))
+        assert model.learn(100, callback).n_envs == lengths[0]
+
+
 @pytest.mark.parametrize(
     "callback",
     [
@@ -142,6 +193,14 @@ def test_logs_come_as_often_as_in_a2c_with_its_keys(make_callback, tmp_path):
     assert set(actual) == set(expected) | own
     assert list(actual["time/total_timesteps"]) == list(expected["time/total_timesteps"])
     assert actual["train/learning_rate"].iloc[-1] < 3e-4 < actual["train/learning_rate"].iloc[0]
+
+
+def test_a_callbacks_own_dumps_have_all_the_keys(tmp_path):
+    with A3C("MlpPolicy", Scripted, n_workers=2) as model:
+        model.set_logger(configure(str(tmp_path), ["csv"]))
+        model.learn(1000, LogEveryNTimesteps(20), log_interval=None)
+    logs = read_csv(tmp_path / "progress.csv")
+    assert len(logs) == 50 and logs[["train/value_loss", "a3c/staleness_mean"]].notna().all(axis=None)
 
 
 def test_threads_are_limited_during_learn_and_restored():

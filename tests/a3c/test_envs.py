@@ -1,6 +1,7 @@
 """Every form of A3C's ``env``."""
 
 import threading
+from copy import deepcopy
 from functools import partial
 
 import ale_py
@@ -167,6 +168,58 @@ def test_processes_default_to_the_cores_and_follow_changes_to_the_users_envs():
     assert model.n_workers == usable_cores() and levels == {1, 2} and "env_method" not in vars(env)
 
 
+@pytest.mark.parametrize(
+    "wrong", ["CartPole-v1", [Scripted] * 3, make_vec_env(Scripted, 3), 7], ids=["spaces", "list", "size", "type"]
+)
+def test_a_refused_set_env_or_load_leaves_the_model_as_it_was_and_no_thread(wrong, tmp_path):
+    before = set(threading.enumerate())
+    with A3C("MlpPolicy", Scripted, n_workers=2) as model:
+        with pytest.raises((ValueError, AssertionError, TypeError)):
+            model.set_env(wrong)
+        assert model.learn(100).num_timesteps == sum(model.env.get_attr("steps")) and model.n_workers == 2
+        model.save(tmp_path / "model")
+    with pytest.raises(ValueError, match="spaces do not match"):
+        A3C.load(tmp_path / "model", "CartPole-v1")
+    assert set(threading.enumerate()) <= before
+
+
+def test_set_env_defaults_to_the_models_size(tmp_path):
+    A2CVariant("MlpPolicy", make_vec_env(Scripted, 3)).save(tmp_path / "model")
+    with A3C.load(tmp_path / "model") as model:
+        model.set_env(Scripted)
+        assert model.learn(100).n_workers == 3
+
+
+def test_a_changed_n_workers_is_followed_or_refused():
+    with A3C("MlpPolicy", make_vec_env(Scripted, 4)) as model:
+        model.learn(20).n_workers = 2
+        assert model.learn(100)._n_updates < 20 and len(model._team.handles) == 2
+    with A3C("MlpPolicy", Scripted) as model, pytest.raises(ValueError, match="set_env"):
+        model.n_workers = 5
+        model.learn(20)
+
+
+@pytest.mark.parametrize("env", [Scripted, make_vec_env(Scripted, 2)])
+def test_a_deep_copy_trains_apart(env):
+    with A3C("MlpPolicy", env) as model, deepcopy(model.learn(100)) as twin:
+        before, steps = weights(model), model.env.get_attr("steps")
+        assert np.array_equal(weights(twin), before) and not np.array_equal(weights(twin.learn(100)), before)
+        assert np.array_equal(weights(model), before) and model.env.get_attr("steps") == steps
+        assert sum(twin.env.get_attr("steps")) >= 100
+
+
+def test_an_id_that_only_the_caller_has_registered_reaches_a_process(monkeypatch):
+    spec = gym.envs.registration.EnvSpec("Own-v0", Scripted, max_episode_steps=4)
+    monkeypatch.setitem(gym.registry, spec.id, spec)
+    with A3C("MlpPolicy", spec.id, n_workers=1, backend="process") as model:
+        assert {episode["l"] for episode in model.learn(20).ep_info_buffer} == {4}
+
+
+def test_an_id_renders_as_in_a2c():
+    with A3C("MlpPolicy", "CartPole-v1") as model:
+        assert model.get_env().render_mode == "rgb_array"
+
+
 def holding_a_lock():
     env = Scripted()
     env.lock = threading.Lock()
@@ -185,6 +238,7 @@ def holding_a_lock():
         (lambda: make_vec_env(Scripted, 2), {"max_worker_restarts": 1}, "make new environments.*lambda"),
         (lambda: [Scripted, partial(gym.make, "CartPole-v1")], {}, "workers 0 and 1 differ"),
         (lambda: [Scripted(), Scripted()], {}, "must hold functions"),
+        (lambda: partial(gym.Wrapper, Scripted()), {}, "same environment object"),
         (lambda: dict, {}, "not an environment"),
         (lambda: Scripted, {"backend": "fork"}, "backend='fork' is not allowed"),
         (lambda: Scripted, {"n_worker": 2}, "Did you mean 'n_workers'"),

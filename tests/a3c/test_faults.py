@@ -2,6 +2,7 @@
 
 import multiprocessing
 import os
+import queue
 import signal
 import subprocess
 import sys
@@ -19,6 +20,7 @@ from stable_baselines3.common.vec_env import DummyVecEnv
 from sb3_a2c_variants import A3C
 from sb3_a2c_variants.a3c import supervisor
 from tests.a3c.toys import Calls, Scripted, fails_once, noted, weights
+from tests.long_runs import wait_for
 
 BACKENDS = ["thread", "process"]
 
@@ -113,7 +115,7 @@ def test_a_thread_that_comes_unstuck_changes_nothing_and_until_then_its_envs_are
         with pytest.raises(RuntimeError, match=r"worker 0 is still stuck.*set_env"):
             model.learn(10)
         release.set()
-        time.sleep(0.3)
+        wait_for(lambda: not any(handle.is_alive() for handle in model._team._stuck))
         assert np.array_equal(weights(model), before) and env.envs[0].steps == 1
         assert model.learn(10).num_timesteps >= 10
 
@@ -135,10 +137,56 @@ def test_restarts_run_out(tmp_path):
     assert len(noted(tmp_path / "notes", "raise")) == len(noted(tmp_path / "notes", "closed")) == 3
 
 
-def test_only_the_silent_worker_is_named():
-    functions = [partial(Scripted, delay=0.001), partial(Scripted, delay=0.4)]
+def test_a_call_that_meets_a_failure_is_answered_by_the_new_environment():
+    is_called, answers = threading.Event(), []
+
+    class Failing(Scripted):
+        def step(self, action):
+            is_called.wait(60)
+            raise KeyError
+
+    def ask(callback):
+        if callback.n_calls == 1:
+            is_called.set()
+            answers.extend(callback.training_env.get_attr("offset"))
+
+    in_turn = iter([Failing(), Scripted(offset=3)])
+    functions = [partial(Scripted, offset=1), partial(Scripted, offset=2), lambda: next(in_turn)]
+    with A3C("MlpPolicy", functions, max_worker_restarts=1) as model, pytest.warns(RuntimeWarning, match="worker 2"):
+        assert model.learn(1000, Calls(ask)).num_timesteps >= 1000 and answers == [1, 2, 3]
+
+
+@pytest.mark.parametrize("wait", [lambda callback: callback.training_env.get_attr("steps"), lambda _: time.sleep(0.03)])
+def test_a_fault_ends_learn_while_a_callback_waits_for_a_stuck_worker_or_is_slow(wait, tmp_path):
+    notes = tmp_path / "notes"
+    functions = [partial(Scripted, "hang", at=1), partial(Scripted, delay=0.001), partial(Scripted, delay=0.001)]
+    functions.append(partial(Scripted, "raise", at=1, delay=0.5, notes=notes))
+    with A3C("MlpPolicy", functions, n_steps=2) as model, pytest.raises(KeyError):
+        model.learn(10**9, Calls(wait))
+    assert time.time() - noted(notes, "raise")[0] < 2
+
+
+def raise_empty(callback):
+    queue.SimpleQueue().get_nowait()
+
+
+@pytest.mark.parametrize(
+    ("action", "kind"), [(raise_empty, queue.Empty), (lambda callback: callback.model.close(), RuntimeError)]
+)
+def test_a_callback_that_raises_or_closes_the_model_ends_learn_and_training_goes_on(action, kind, blocks, tmp_path):
+    with A3C("MlpPolicy", Scripted, n_workers=2) as model:
+        with pytest.raises(kind):
+            model.learn(10**9, Calls(action))
+        assert_whole_and_clean(model, blocks, tmp_path)
+        steps = model.num_timesteps
+        assert model.learn(100, reset_num_timesteps=False).num_timesteps >= steps + 100
+
+
+def test_only_the_silent_worker_is_named_and_the_end_does_not_wait_for_it():
+    functions = [partial(Scripted, delay=0.001), partial(Scripted, "hang", at=1)]
+    A3C("MlpPolicy", Scripted).learn(5).close()  # Compiling is silence too.
     with A3C("MlpPolicy", functions, silence_warning=1) as model, pytest.warns(RuntimeWarning) as caught:
-        model.learn(300)
+        assert model.learn(300).num_timesteps == 300 == 5 * model._n_updates
     assert [str(each.message)[:48] for each in caught] == ["A3C worker 1 has finished no rollout for 1 s. It"]
 
 

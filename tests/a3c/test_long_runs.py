@@ -71,7 +71,8 @@ def test_signals_to_every_process_of_the_job(tmp_path, backend):
         return list(list_checkpoints(tmp_path))
 
     (tmp_path / "job.py").write_text(JOB)
-    job = subprocess.Popen([sys.executable, tmp_path / "job.py", tmp_path, backend], start_new_session=True)
+    command = [sys.executable, tmp_path / "job.py", tmp_path, backend]
+    job = subprocess.Popen(command, start_new_session=True, stderr=subprocess.PIPE, text=True)
     try:
         wait_for(steps)
         os.killpg(job.pid, signal.SIGUSR1)
@@ -79,7 +80,7 @@ def test_signals_to_every_process_of_the_job(tmp_path, backend):
         wait_for(lambda: steps()[-1] >= before + 6000 or job.poll() is not None)
         assert job.poll() is None
         os.killpg(job.pid, signal.SIGTERM)
-        assert job.wait(60) == -signal.SIGTERM
+        assert job.wait(60) == -signal.SIGTERM and job.communicate(timeout=60)[1] == ""
     finally:
         job.kill()
     with new_episodes_begin():
