@@ -16,7 +16,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from sb3_a2c_variants import arguments
-from sb3_a2c_variants.compiled import kernel, subkernel
+from sb3_a2c_variants.compiled import kernel, lean_subkernel, subkernel
 
 
 class Trace(NamedTuple):
@@ -94,7 +94,7 @@ def fill_derivatives(
                 d_values[t + 1, i] += gamma * d_td_errors[t, i]
 
 
-@subkernel
+@lean_subkernel
 def _ended(episode_starts: np.ndarray, last_dones: np.ndarray, t: int, i: int) -> bool:
     return episode_starts[t + 1, i] != 0 if t + 1 < len(episode_starts) else last_dones[i]
 

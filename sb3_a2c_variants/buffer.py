@@ -61,7 +61,7 @@ class VariantBuffer(RolloutBuffer):
         else:
             self.observations = np.zeros(shape + self.obs_shape, self._layout[0][2])
         self.actions = np.zeros((*shape, self.action_dim), self._layout[-1][2])
-        tables = np.zeros((len(TABLES), *shape), np.float32)
+        tables = np.zeros((len(TABLES), *shape), FLOAT32)
         self.rewards, self.episode_starts, self.values = tables[0], tables[1], tables[2]
         self.log_probs, self.advantages, self.returns = tables[3], tables[4], tables[5]
         self.pos, self.full, self.generator_ready = 0, False, False
@@ -82,7 +82,8 @@ class VariantBuffer(RolloutBuffer):
     def begin_rollout(self, steps: int, memory: Memory) -> None:
         self.buffer_size = steps
         self.reset()
-        self._clear_extras()  # A subclass's reset() may not call ours.
+        if type(self).reset is not VariantBuffer.reset:  # It may not have called ours.
+            self._clear_extras()
         self.first_memory = memory
 
     def begin_step(self, observations: Observations, episode_starts: np.ndarray, masks: np.ndarray | None) -> None:
@@ -226,7 +227,7 @@ class VariantBuffer(RolloutBuffer):
         self._settings_used = (self.gamma, self.gae_lambda, self.bootstrap_steps)
 
     def _estimate(self) -> None:
-        out = np.empty((3, self.buffer_size, self.n_envs), np.float32)
+        out = np.empty((3, self.buffer_size, self.n_envs), FLOAT32)
         fill_advantages(as_float32(self.rewards), as_float32(self.values), self.last_values, *self.trace(), out)
         self.advantages, self.returns = out[1], out[2]
 

@@ -120,8 +120,7 @@ class Collector:
             if not all_finite(log_probs):
                 raise not_finite("policy output", self._locate_next(int(np.isfinite(log_probs).argmin())), DIVERGED)
             env_actions = engine.to_env(actions)
-            # A copy, for an environment that changes its action in place.
-            new_obs, rewards, dones, infos = step(env_actions.copy() if env_actions is actions else env_actions)
+            new_obs, rewards, dones, infos = step(env_actions)
             model.num_timesteps += n_envs
 
             if names is not None:

@@ -14,7 +14,7 @@ from numpy.typing import ArrayLike
 
 from sb3_a2c_variants import arguments
 from sb3_a2c_variants.advantages import Estimates, Trace, column, fill_derivatives
-from sb3_a2c_variants.compiled import kernel, subkernel
+from sb3_a2c_variants.compiled import kernel, lean_subkernel
 
 
 @kernel
@@ -68,7 +68,7 @@ def fill_loss_derivatives(
     return policy_loss / count, entropy / count, value_loss / count, explained
 
 
-@subkernel
+@lean_subkernel
 def _moments(numbers: np.ndarray, counted: np.ndarray) -> tuple[int, float, float]:
     """The count, the mean and the sum of squared deviations."""
     count, total, squares = 0, 0.0, 0.0

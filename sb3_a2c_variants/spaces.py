@@ -86,7 +86,7 @@ def as_batch(observation: Any, space: spaces.Space) -> tuple[Observations, bool]
 
 
 def action_decoder(space: spaces.Space, squashed: bool) -> Callable[[np.ndarray], np.ndarray]:
-    """A function from a batch of the policy's actions to those that the environment takes."""
+    """A function from a batch of the policy's actions to those that the environment takes, and may change."""
     if isinstance(space, spaces.Box):
         low, high = space.low, space.high
         if squashed:
@@ -94,7 +94,7 @@ def action_decoder(space: spaces.Space, squashed: bool) -> Callable[[np.ndarray]
         return lambda actions: np.minimum(np.maximum(actions, low), high)
     if isinstance(space, COUNTING) and np.any(space.start):
         return lambda actions: actions + space.start
-    return lambda actions: actions
+    return np.ndarray.copy
 
 
 def checked_masks(masks: Any, bounds: np.ndarray, rows: int, first_index: int = 0) -> np.ndarray:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from stable_baselines3.common.vec_env import VecEnv
 
-from sb3_a2c_variants.compiled import FLOAT32, kernel
+from sb3_a2c_variants.compiled import FLOAT32, lean_kernel
 from sb3_a2c_variants.spaces import Observations, parts
 
 Step = tuple[Observations, np.ndarray, np.ndarray, Any]
@@ -15,7 +15,7 @@ Locate = Callable[[int], str]
 """From an environment's index to words such as "environment 3 at step 120"."""
 
 
-@kernel
+@lean_kernel
 def all_finite(numbers: np.ndarray) -> bool:
     """For a flat float32 array."""
     faults = 0

@@ -22,32 +22,31 @@ class Categorical(Distribution):
         self._dimensions, self._is_scalar = len(self._bounds) - 1, not space.shape
         self._odds = np.empty(self._bounds[-1], np.float32)  # The kernels' scratch space.
 
-    def sample(self, head: Head, masks: np.ndarray | None, noise: Noise) -> tuple[np.ndarray, np.ndarray]:
-        return self._choose(head.outputs, masks, noise.uniform(len(head.outputs) * self._dimensions))
+    def sample(self, head: Head, masks: np.ndarray | None, noise: Noise | None) -> tuple[np.ndarray, np.ndarray]:
+        logits, rows = head.outputs, len(head.outputs)
+        count = rows * self._dimensions
+        actions, log_probs = np.empty(count, INT64), np.empty(rows, FLOAT32)
+        draws = GREEDY if noise is None else noise.uniform(count)
+        _choose(logits, NO_MASKS if masks is None else masks, self._bounds, draws, self._odds, actions, log_probs)
+        return (actions if self._is_scalar else actions.reshape(rows, -1)), log_probs
 
     def mode(self, head: Head, masks: np.ndarray | None) -> np.ndarray:
-        return self._choose(head.outputs, masks, GREEDY)[0]
+        return self.sample(head, masks, None)[0]
 
     def evaluate(
         self, head: Head, masks: np.ndarray | None, actions: np.ndarray
     ) -> tuple[np.ndarray, np.ndarray, Backward]:
         logits = head.outputs
-        terms, slopes = np.empty((2, len(logits)), np.float32), np.empty((2, *logits.shape), np.float32)
-        actions = np.ascontiguousarray(actions, np.int64)
+        terms, slopes = np.empty((2, len(logits)), FLOAT32), np.empty((2, *logits.shape), FLOAT32)
+        actions = np.ascontiguousarray(actions, INT64)
         _evaluate(logits, NO_MASKS if masks is None else masks, self._bounds, actions, self._odds, terms, slopes)
 
         def backward(d_log_probs: np.ndarray, d_entropies: np.ndarray) -> tuple[np.ndarray, None]:
-            d_logits = np.empty(logits.shape, np.float32)
+            d_logits = np.empty(logits.shape, FLOAT32)
             _chain(slopes, d_log_probs, d_entropies, d_logits)
             return d_logits, None
 
         return terms[0], terms[1], backward
-
-    def _choose(self, logits: np.ndarray, masks: np.ndarray | None, draws: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        rows = len(logits)
-        actions, log_probs = np.empty(rows * self._dimensions, INT64), np.empty(rows, FLOAT32)
-        _choose(logits, NO_MASKS if masks is None else masks, self._bounds, draws, self._odds, actions, log_probs)
-        return (actions if self._is_scalar else actions.reshape(rows, -1)), log_probs
 
 
 @lean_subkernel
