@@ -98,7 +98,10 @@ class Shared:
             model._tuner = EntropyTuner(*tuner)
         if (wrapper := model._vec_normalize_env) is not None:
             theirs = np.frombuffer(bytes(statistics)).reshape(3, -1)
-            pooled = theirs if snapshot else moments.merged(theirs, moments.read(wrapper), self._statistics_taken)
+            if snapshot or not wrapper.training:  # Pooling would let frozen statistics drift by rounding.
+                pooled = theirs
+            else:
+                pooled = moments.merged(theirs, moments.read(wrapper), self._statistics_taken)
             moments.write(wrapper, pooled)
             self._statistics_taken = theirs
         if snapshot:

@@ -134,12 +134,12 @@ def test_a_functions_vecnormalize_is_shared_saved_and_evaluated_with(tmp_path):
 
 
 def test_frozen_statistics_stay_frozen():
-    env = VecNormalize(make_vec_env(Scripted, 2))
+    env = VecNormalize(make_vec_env(partial(Scripted, delay=1e-4), 2))
     with A3C("MlpPolicy", env) as model:
         model.learn(100)
-        env.training, count = False, env.obs_rms.count
-        model.learn(100, reset_num_timesteps=False)
-    assert env.obs_rms.count == count
+        env.training, before = False, deepcopy(vars(env.obs_rms))
+        model.learn(1000, reset_num_timesteps=False)
+    np.testing.assert_equal(vars(env.obs_rms), before)
 
 
 def test_vecmonitor_writes_its_file(tmp_path):
