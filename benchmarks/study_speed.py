@@ -1,6 +1,6 @@
 """What a second core gives a study, and how long a report on many runs takes.
 
-python benchmarks/study_speed.py cores [--seeds 24]
+python benchmarks/study_speed.py cores [--seeds 12]
 python benchmarks/study_speed.py report [--runs 2000]
 """
 
@@ -26,9 +26,10 @@ def timed(function, *arguments, **keywords):
 def cores(options, folder):
     """The whole of Study.run: starting the workers, checks, training, evaluation and writing."""
     Study("CartPole-v1", steps=10, seeds=1).run(folder / "warm", jobs=1, progress=False)
-    study = Study("CartPole-v1", steps=100_000, seeds=options.seeds, base={"n_envs": 8}, eval={"every": 20_000})
+    variants = {"A2C": {}, "one-step": {"bootstrap_steps": 1}}
+    study = Study("CartPole-v1", 100_000, options.seeds, {"n_envs": 8}, variants, eval={"every": 20_000})
     one, two = (timed(study.run, folder / str(jobs), jobs=jobs, progress=False) for jobs in (1, 2))
-    print(f"{options.seeds} runs: {one:.1f} s on one core, {two:.1f} s on two: {one / two:.2f}x")
+    print(f"{2 * options.seeds} runs: {one:.1f} s on one core, {two:.1f} s on two: {one / two:.2f}x")
 
 
 def report(options, folder):
@@ -58,7 +59,7 @@ def report(options, folder):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("what", choices=["cores", "report"])
-    parser.add_argument("--seeds", type=int, default=24)
+    parser.add_argument("--seeds", type=int, default=12)
     parser.add_argument("--runs", type=int, default=2000)
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as name:

@@ -42,6 +42,8 @@ def aligned(curves: Collection[Curve], x: str, y: str = "score") -> tuple[np.nda
     if not known:
         return np.empty(0), np.empty((0, 0))
     positions = max((xs for xs, _ in known), key=lambda xs: xs[-1])
-    if len(positions) > MAX_POINTS or x == "seconds":  # runs evaluate at the same steps, not the same times
+    if x == "seconds":  # one run that the machine held up must not stretch its variant's curve
+        positions = np.linspace(0, np.median([xs[-1] for xs, _ in known]), MAX_POINTS)
+    elif len(positions) > MAX_POINTS:
         positions = np.linspace(positions[0], positions[-1], MAX_POINTS)
     return positions, np.stack([np.interp(positions, xs, ys) for xs, ys in known], axis=-1)

@@ -10,12 +10,16 @@ from pathlib import Path
 from sb3_a2c_variants import __version__
 from sb3_a2c_variants.study.environments import env_spec
 from sb3_a2c_variants.study.run_setup import Setup, references
+from sb3_a2c_variants.study.settings import STOCK_ALGORITHMS
 from sb3_a2c_variants.study.sources import import_home, split
 
 Provenance = dict[str, dict[str, str]]
 
 _ALWAYS = ("stable_baselines3", "sb3_contrib", "torch", "gymnasium", "numpy", "numba")
 _SIMULATORS = {"gymnasium.envs.mujoco": "mujoco", "gymnasium.envs.box2d": "Box2D"}
+
+_PACKAGE = Path(__file__).parent.parent
+_NOT_THE_ALGORITHM = ("study", "presets", "cli", "zoo", "__pycache__")
 
 _version = cache(metadata.version)
 _distributions = cache(metadata.packages_distributions)
@@ -26,6 +30,9 @@ def provenance(setup: Setup) -> Provenance:
     versions = {"python": platform.python_version(), "sb3_a2c_variants": __version__}
     versions |= {name: _version(name) for name in _ALWAYS}
     sources = {name: _digest(content) for name, content in setup.files.items()}
+    if setup.settings["algorithm"] not in STOCK_ALGORITHMS:  # a checkout changes without a new version
+        ours = sorted(path for path in _PACKAGE.iterdir() if path.stem not in _NOT_THE_ALGORITHM)
+        sources["sb3_a2c_variants"] = _package_digest(*(path for path in ours if path.is_dir() or path.suffix == ".py"))
     local = {(setup.root / name).resolve() for name in setup.files}
     for module in _modules(setup):
         top = next((name for home, name in _SIMULATORS.items() if module.startswith(home)), module.partition(".")[0])

@@ -39,8 +39,14 @@ def iqm_interval(strata: Sequence[np.ndarray], resamples: int = 10_000) -> Estim
     seeds = min(stratum.shape[-1] for stratum in strata)
     if seeds < MIN_SEEDS:
         return Estimate(value, value * np.nan, value * np.nan)
-    reach = np.sqrt(seeds / (seeds - 1)) * stats.t.ppf((1 + CONFIDENCE) / 2, seeds - 1)
-    return Estimate(value, *percentile_interval(strata, 2 * stats.norm.cdf(reach) - 1, resamples))
+    student = stats.t.ppf((1 + CONFIDENCE) / 2, seeds - 1)
+    level = 2 * stats.norm.cdf(np.sqrt(seeds / (seeds - 1)) * student) - 1
+    low, high = percentile_interval(strata, level, resamples)
+    if 2 * 0.5 ** sum(stratum.shape[-1] for stratum in strata) > 1 - CONFIDENCE:
+        # So few runs all fall on one side of the truth too often, and no resample reaches past them. Student's does.
+        reach = student * strata[0].std(axis=-1, ddof=1) / np.sqrt(seeds)
+        low, high = np.minimum(low, value - reach), np.maximum(high, value + reach)
+    return Estimate(value, low, high)
 
 
 def percentile_interval(strata: Sequence[np.ndarray], level: float, resamples: int) -> tuple[Any, Any]:

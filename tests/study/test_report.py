@@ -85,6 +85,13 @@ def test_few_seeds_are_drawn_singly_and_claim_no_interval(tmp_path, count, lines
     assert any("fewer than 5" in sentence for sentence in findings.cautions(results)) != shaded
 
 
+def test_one_slow_run_does_not_stretch_the_curve_by_time(tmp_path):
+    runs = seeds(5, 10)
+    runs[0]["curve"]["seconds"] = [0, 50, 99]
+    (panel,) = figures.learning_curves(write_folder(tmp_path, {("E", "a"): runs}), "seconds").axes
+    assert panel.lines[0].get_xdata()[-1] == 4
+
+
 def test_effects_that_cancel_when_pooled_are_still_told(tmp_path):
     finals = {("E", "a"): 50, ("E", "b"): 100, ("F", "a"): 50, ("F", "b"): 10}
     final, _ = findings.findings(write_folder(tmp_path, {key: seeds(6, final) for key, final in finals.items()}))

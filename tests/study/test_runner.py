@@ -56,6 +56,15 @@ def test_an_edit_to_an_installed_environment_is_a_change(home, monkeypatch):
     assert len(records(home)) == 2
 
 
+def test_an_edit_to_our_algorithm_repeats_our_runs_and_not_stocks(home, monkeypatch):
+    monkeypatch.setattr(provenance, "_PACKAGE", home)
+    for text in ("before", "after"):
+        (home / "a2c.py").write_text(text)
+        provenance._package_digest.cache_clear()
+        run_here(tiny_study(home, seeds=1, variants={"stock": {}, "ours": {"algorithm": "A2CVariant"}}), home)
+    assert len(records(home)) == 3
+
+
 def test_a_worker_with_other_versions_makes_no_run(home):
     setup = tiny_study(home).cells[0].setup
     expected = training.check(setup)["provenance"]

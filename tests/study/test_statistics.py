@@ -26,7 +26,7 @@ def test_the_interval_covers_where_the_plain_bootstrap_does_not(seeds):
     samples = [np.random.default_rng(1).normal(size=(1500, seeds))]
     low, high = statistics.iqm_interval(samples, resamples=1000)[1:]
     covered = np.mean((low <= 0) & (high >= 0))
-    assert 0.93 <= covered <= 0.98
+    assert 0.945 <= covered <= 0.98
     low, high = statistics.percentile_interval(samples, 0.95, resamples=1000)
     assert np.mean((low <= 0) & (high >= 0)) < covered - 0.02
 
