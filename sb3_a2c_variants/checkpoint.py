@@ -11,11 +11,10 @@ from time import monotonic
 from typing import Any
 
 from stable_baselines3.common.callbacks import BaseCallback
-from stable_baselines3.common.vec_env import SubprocVecEnv
 
 from sb3_a2c_variants import arguments
 from sb3_a2c_variants.a2c import A2CVariant
-from sb3_a2c_variants.envs.remote import shielded_from
+from sb3_a2c_variants.envs.remote import processes_under, shielded_from
 
 NAME = re.compile(r"checkpoint_(\d+)\.zip")
 SIGNALS = [getattr(signal, name) for name in ("SIGTERM", "SIGUSR1") if hasattr(signal, name)]
@@ -87,8 +86,8 @@ class AutoCheckpoint(BaseCallback):
         stack.callback(self._pass_on_termination)
         for number in SIGNALS:
             stack.callback(signal.signal, number, signal.signal(number, self._on_signal) or signal.SIG_DFL)
-        if env is not None and isinstance(env.unwrapped, SubprocVecEnv):
-            stack.enter_context(shielded_from(SIGNALS, env.unwrapped))
+        if env is not None and (processes := processes_under(env)):
+            stack.enter_context(shielded_from(SIGNALS, processes))
         stack.callback(self._write_if_cut_short)
 
     def _on_rollout_start(self) -> None:

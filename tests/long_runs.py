@@ -114,6 +114,10 @@ def in_processes(make_env, n_envs=2):
     return SubprocVecEnv([make_env] * n_envs, start_method="fork")
 
 
+def async_vector(makers):
+    return VectorEnvAdapter(gym.vector.AsyncVectorEnv(makers, autoreset_mode="SameStep"))
+
+
 def cartpoles(n_envs=3):
     return make_vec_env("CartPole-v1", n_envs, env_kwargs={"max_episode_steps": 13})
 
@@ -187,6 +191,7 @@ ON_EITHER_ENGINE = {
     "same-step vector": (lambda: batched("sync", vector_kwargs={"autoreset_mode": "SameStep"}), {}),
 }
 ON_TORCH = {
+    "async vector": (lambda: VecNormalize(VectorEnvAdapter(batched("async"))), {}),
     "LSTM": (diaries, {"policy": "MlpLstmPolicy", "use_masking": True, "policy_kwargs": {"lstm_hidden_size": 4}}),
     "CNN": (
         lambda: diaries(2, observations=IMAGE),

@@ -16,6 +16,7 @@ from sb3_a2c_variants.checkpoint import AutoCheckpoint, latest_checkpoint, list_
 from tests.long_runs import (
     RUNS,
     At,
+    async_vector,
     cartpoles,
     counting_schedule,
     exit_code,
@@ -235,7 +236,11 @@ def test_sigterm_reaches_the_earlier_handler_after_the_checkpoint(tmp_path, dies
     assert seen == [21]
 
 
-@pytest.mark.parametrize("make_env", [cartpoles, lambda: in_processes(Diary)], ids=["one process", "several"])
+@pytest.mark.parametrize(
+    "make_env",
+    [cartpoles, lambda: in_processes(Diary), lambda: async_vector([Diary] * 2)],
+    ids=["one process", "several", "an async vector"],
+)
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL], ids=["SIGTERM", "SIGKILL"])
 def test_a_job_that_is_signalled_at_any_moment_goes_on_exactly(tmp_path, engine, make_env, number):
     def job():

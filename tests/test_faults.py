@@ -2,6 +2,7 @@
 
 import os
 import signal
+from functools import partial
 
 import gymnasium as gym
 import numpy as np
@@ -13,7 +14,7 @@ from sb3_a2c_variants import A2CVariant
 from sb3_a2c_variants.checkpoint import AutoCheckpoint, latest_checkpoint
 from sb3_a2c_variants.envs import VectorEnvAdapter
 from sb3_a2c_variants.envs.statistics import running_statistics
-from tests.long_runs import At, cartpoles, in_processes, learned, small_model
+from tests.long_runs import At, async_vector, cartpoles, in_processes, learned, small_model
 from tests.toy_envs import Diary, diaries
 
 
@@ -149,6 +150,17 @@ def test_an_observation_of_the_wrong_shape_is_an_error(stack, quantity, when, sp
     model.env.close()
 
 
+@pytest.mark.filterwarnings("ignore:.*ERROR")
+@pytest.mark.parametrize(("quantity", "when"), [("observation", 3), ("reset", 0)])
+def test_an_async_vector_does_not_broadcast_an_observation(quantity, when):
+    model = small_model(second_is(async_vector, quantity, when, lambda value: value[:1]))
+    with pytest.raises(ValueError, match=r"environment 1 has shape \(1,\)"):
+        model.learn(15)
+    with pytest.raises(RuntimeError, match=r"lost a process.*set_env\(\)"):
+        model.learn(15)
+    model.env.close()
+
+
 @pytest.mark.parametrize("space", [spaces.Discrete(5, start=2), spaces.MultiDiscrete([3, 2], start=[2, 4])], ids=str)
 @pytest.mark.parametrize("when", [3, 4, 5])
 @pytest.mark.parametrize("outside", [1, 7, -(2**40)])
@@ -262,13 +274,14 @@ def test_training_goes_on_after_a_fault_between_two_environments(engine, fail):
 
 
 @pytest.mark.parametrize("whole_job", [False, True], ids=["to the learner", "to every process, as in a terminal"])
-def test_training_goes_on_after_ctrl_c_while_waiting_for_processes(whole_job):
+@pytest.mark.parametrize("stack", [partial(SubprocVecEnv, start_method="fork"), async_vector], ids=["SB3", "Gymnasium"])
+def test_training_goes_on_after_ctrl_c_while_waiting_for_processes(whole_job, stack):
     def interrupt():
         os.kill(os.getppid(), signal.SIGINT)
         if whole_job:
             press_ctrl_c()
 
-    model = small_model(SubprocVecEnv([Counter, lambda: Counter(9, interrupt), Counter], start_method="fork"))
+    model = small_model(stack([Counter, lambda: Counter(9, interrupt), Counter]))
     with pytest.raises(KeyboardInterrupt):
         model.learn(100)
     assert_trains_on(model)

@@ -21,17 +21,18 @@ from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecEnv, VecEnvWrapper, VecMonitor, VecNormalize
 
 from sb3_a2c_variants import random_streams
-from sb3_a2c_variants.envs.remote import ENTRY, ProcessesEnded, call_on_each
+from sb3_a2c_variants.envs.remote import ENTRY, ProcessesEnded, call_on_each, processes_under
 from sb3_a2c_variants.envs.statistics import running_statistics
 from sb3_a2c_variants.envs.vector import VectorEnvAdapter
 
 # The attributes that belong to the running process, not to the run.
 LIVE: dict[Any, tuple[str, ...]] = {
-    gym.Env: ("step", ENTRY),
+    gym.Env: ("step", "reset", ENTRY),
     Monitor | VecMonitor: ("results_writer", "t_start"),
     VecEnvWrapper: ("class_attributes",),
     SubprocVecEnv: ("remotes", "work_remotes", "processes"),
     SyncVectorEnv: ("env_fns",),
+    AsyncVectorEnv: ("env_fns", "worker", "parent_pipes", "processes", "error_queue", "observations", "_state"),
 }
 
 
@@ -42,9 +43,9 @@ class NotRestorable(Exception):
 def capture(env: VecEnv) -> list[bytes]:
     """Raises :class:`NotRestorable` unless the state would truly come back."""
     states = [_capture(env)]
-    if isinstance(env.unwrapped, SubprocVecEnv):
+    if processes := processes_under(env):
         try:
-            states += call_on_each(env.unwrapped, _capture_in_worker)
+            states += call_on_each(processes, _capture_in_worker)
         except ProcessesEnded as error:
             raise NotRestorable("its processes had ended") from error
     _raise_first_problem(states)
@@ -54,11 +55,11 @@ def capture(env: VecEnv) -> list[bytes]:
 def restore(env: VecEnv, states: list[bytes]) -> None:
     """Raises :class:`NotRestorable` if ``env`` is not built as the captured one was."""
     _raise_first_problem([_restore(env, states[0])])
-    if isinstance(env.unwrapped, SubprocVecEnv):
-        _raise_first_problem(call_on_each(env.unwrapped, _restore, states[1:]))
+    if processes := processes_under(env):
+        _raise_first_problem(call_on_each(processes, _restore, states[1:]))
 
 
-# An exception would kill a SubprocVecEnv's worker, so these functions return a problem as text.
+# An exception would kill an environment's process, so these functions return a problem as text.
 
 
 def _capture(outer: Any, streams: dict[str, Any] | None = None) -> bytes | str:
@@ -119,6 +120,8 @@ def _layers(outer: Any) -> list[Any]:
 
 def _describe(layer: Any) -> str:
     """Enough to tell that the user has asked for another environment, whose settings must not be overwritten."""
+    if isinstance(layer, AsyncVectorEnv):  # Its processes keep these, and describe their environments themselves.
+        return f"AsyncVectorEnv({layer.autoreset_mode.value}, shared_memory={layer.shared_memory})"
     spec = vars(layer).get("spec")
     if not isinstance(spec, gym.envs.registration.EnvSpec):
         return type(layer).__name__
@@ -128,8 +131,6 @@ def _describe(layer: Any) -> str:
 
 def _state_of(item: Any) -> dict[str, Any]:
     """Box2D, MuJoCo and others pickle without complaint but leave their world out, so nothing may be left out."""
-    if isinstance(item, AsyncVectorEnv):
-        raise NotRestorable("AsyncVectorEnv keeps it in processes that cannot be reached")
     live = {name for kind, names in LIVE.items() if isinstance(item, kind) for name in names}
     state: Any = vars(item)
     if not isinstance(item, VecEnv):

@@ -2,10 +2,12 @@
 
 import os
 import warnings
+from abc import ABC, abstractmethod
 from collections.abc import Callable
 from functools import cache
 from typing import Any
 
+import gymnasium
 import numpy as np
 from gymnasium.vector import VectorEnv
 from threadpoolctl import ThreadpoolController
@@ -16,6 +18,7 @@ from sb3_a2c_variants.envs.vector_source import Source
 # Random play loses a life well within this in the games that have several.
 LIFE_PROBE_STEPS = 1000
 OMP_PAUSE_SOFT = 1
+ALE_FORM = 'gymnasium.make_vec("ale_py:ALE/Pong-v5", n)'
 
 
 def _comes_from(env: object, module: str) -> bool:
@@ -28,7 +31,7 @@ def _openmp_pauses() -> list[Callable[[int], int]]:
     return [each.dynlib.omp_pause_resource_all for each in libraries if hasattr(each.dynlib, "omp_pause_resource_all")]
 
 
-class PoolSource(Source):
+class PoolSource(Source, ABC):
     """What the two pools have in common."""
 
     trusted = True
@@ -42,13 +45,30 @@ class PoolSource(Source):
         super().__init__(env)
         self._is_atari = is_atari
         self._needs_every_core = is_atari and env.num_envs >= (os.cpu_count() or 1)
+        self._may_owe_a_reply = False
+
+    def reset(self, *, seed: Any = None, options: Info | None = None) -> tuple[Any, Info]:
+        # After Ctrl-C between a command and its reply, envpool would stay a step behind, and ale-py would hang.
+        if self._may_owe_a_reply:
+            self.env = self._new_pool()
+        self._may_owe_a_reply = True
+        result = super().reset(seed=seed, options=options)
+        self._may_owe_a_reply = False
+        return result
 
     def step(self, actions: np.ndarray) -> tuple[Any, Any, Any, Any, Info]:
         if self._needs_every_core:
             # After a convolution, torch's threads spin for milliseconds on the cores that the emulators need.
             for pause in _openmp_pauses():
                 pause(OMP_PAUSE_SOFT)
-        return super().step(actions)
+        self._may_owe_a_reply = True
+        step = super().step(actions)
+        self._may_owe_a_reply = False
+        return step
+
+    @abstractmethod
+    def _new_pool(self) -> VectorEnv:
+        """Another with the same settings."""
 
     def _pool_seed(self, seed: int) -> int:
         """Environment i gets seed + i in 32 signed bits; SB3's seeds are unsigned."""
@@ -64,17 +84,33 @@ class AleSource(PoolSource):
 
     def __init__(self, env: Any) -> None:
         super().__init__(env, env.batch_size, is_atari=True)
+        if env.spec is None:
+            warnings.warn(
+                "Unless it was given reward_clipping=False, this AtariVectorEnv keeps the real rewards to itself, and "
+                f"episode returns will not be game scores. They always are with {ALE_FORM}.",
+                stacklevel=4,
+            )
+        # The pool would keep the real rewards to itself, so one that does not clip takes its place.
+        self._clips = env.spec is not None and env.spec.kwargs.get("reward_clipping", True)
+        if self._clips:
+            self.env = self._new_pool()
         if not self.same_step and self._plays_on_after_done():
             raise ValueError(
                 "With life_loss_info=True, ale-py ends an episode in mid-game, where a reset would begin a new "
                 'game. Add autoreset_mode="SameStep".'
             )
-        if env.spec is not None and env.spec.kwargs.get("reward_clipping", True):
-            warnings.warn(
-                "ale-py clips rewards and keeps the real ones to itself, so episode returns will not be game scores. "
-                "Pass reward_clipping=False, and clip with gymnasium.wrappers.vector.ClipReward(env, -1, 1).",
-                stacklevel=4,
+
+    def _new_pool(self) -> VectorEnv:
+        if self.env.spec is None:
+            raise RuntimeError(
+                "The AtariVectorEnv was interrupted and cannot go on. The model is whole: give it new environments "
+                f"with set_env(). Those from {ALE_FORM} are replaced without that."
             )
+        return gymnasium.make_vec(self.env.spec, reward_clipping=False)
+
+    def step(self, actions: np.ndarray) -> tuple[Any, Any, Any, Any, Info]:
+        observations, rewards, terminated, truncated, infos = super().step(actions)
+        return observations, np.sign(rewards) if self._clips else rewards, terminated, truncated, infos
 
     def _plays_on_after_done(self) -> bool:
         """Whether ``life_loss_info`` is on. The pool does not tell its settings, so lose a life and look."""
@@ -128,6 +164,10 @@ class EnvpoolSource(PoolSource):
             self.env = self._reseeded(self._pool_seed(seed))
         self._observations, self._infos = super().reset_all(None, options)
         return self._observations, self._infos
+
+    def _new_pool(self) -> VectorEnv:
+        # The same seed would replay the run's first episodes.
+        return self._reseeded(self._pool_seed(self.env.config["seed"] + self.num_envs * (1 + self._steps)))
 
     def _reseeded(self, seed: int) -> VectorEnv:
         """A pool takes its seed only when it is made, so make another with the same settings."""

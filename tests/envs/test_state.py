@@ -108,6 +108,8 @@ RESTORABLE = {
     "a closure": one(noisy),
     "processes": lambda: in_processes(Scheduler),
     "vector wrappers": lambda: VectorEnvAdapter(gym.wrappers.vector.ClipReward(batched("vector_entry_point"), 0, 0.5)),
+    "async vector": lambda: VectorEnvAdapter(batched("async")),
+    "async, same step": lambda: VectorEnvAdapter(batched("async", vector_kwargs={"autoreset_mode": "SameStep"})),
     "familiar names": one(Scheduler),
     "its own pickle": one(SavesItsWorld),
 }
@@ -118,7 +120,7 @@ NOT_RESTORABLE = {
     "Atari": (lambda: make_atari_env("ALE/Pong-v5"), f"AtariEnv {LEAVES_OUT}"),
     "Box2D in processes": (lambda: in_processes(lambda: gym.make("LunarLander-v3")), LEAVES_OUT),
     "Box2D in a vector": (lambda: VectorEnvAdapter(gym.make_vec("LunarLander-v3", 2, "sync")), LEAVES_OUT),
-    "async vector": (lambda: VectorEnvAdapter(batched("async")), "AsyncVectorEnv keeps it in processes"),
+    "Box2D in an async vector": (lambda: VectorEnvAdapter(gym.make_vec("LunarLander-v3", 2, "async")), LEAVES_OUT),
     "envpool": (lambda: VectorEnvAdapter(envpool.make_gymnasium("CartPole-v1", num_envs=2)), "cannot be pickled"),
     "ale-py's pool": (
         lambda: VectorEnvAdapter(gym.make_vec("ALE/Pong-v5", 1, reward_clipping=False)),
@@ -156,8 +158,9 @@ def test_what_would_not_truly_come_back_is_refused_and_left_working(name):
         (pendulums, lambda: make_vec_env("Pendulum-v1", 2, env_kwargs={"g": 1.6})),
         (lambda: in_processes(Diary), lambda: in_processes(Scheduler)),
         (lambda: in_processes(Diary), lambda: DummyVecEnv([Diary] * 2)),
+        (RESTORABLE["async vector"], RESTORABLE["async, same step"]),
     ],
-    ids=["a wrapper", "a setting", "in the processes", "no processes"],
+    ids=["a wrapper", "a setting", "in the processes", "no processes", "an autoreset mode"],
 )
 def test_an_environment_that_is_built_otherwise_is_not_overwritten(then, now):
     then, now = under_way(then()), now()
@@ -179,8 +182,10 @@ def test_the_users_objects_stay_in_place(tmp_path):
 
 
 def test_the_state_names_no_class_of_this_package():
-    for make_env in (lambda: VectorEnvAdapter(batched("sync")), RESTORABLE["vector wrappers"], cartpoles):
-        assert b"sb3_a2c_variants" not in capture(under_way(make_env()))[0]
+    vectors = RESTORABLE["vector wrappers"](), RESTORABLE["async vector"](), VectorEnvAdapter(batched("sync"))
+    for env in (*vectors, cartpoles()):
+        assert b"sb3_a2c_variants" not in b"".join(capture(under_way(env)))
+        env.close()
 
 
 CLASSES_OF_THE_SCRIPT = """

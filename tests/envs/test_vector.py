@@ -103,15 +103,16 @@ def test_sb3_wrappers_see_what_they_would_on_dummy_vec_env(mode, wrap, space):
     np.testing.assert_equal(trace(wrap(adapted(make, mode))), trace(wrap(reference(make))))
 
 
+@pytest.mark.parametrize("kind", [SyncVectorEnv, AsyncVectorEnv])
 @pytest.mark.parametrize("mode", MODES)
-def test_an_environment_may_reuse_its_observation_array(mode):
+def test_an_environment_may_reuse_its_observation_array(mode, kind):
     class Reusing(gym.ObservationWrapper):
         def observation(self, observation):
             self.buffer = vars(self).get("buffer", np.empty(2, np.float32))
             self.buffer[:] = observation
             return self.buffer
 
-    np.testing.assert_equal(trace(adapted(lambda: Reusing(Dice()), mode)), trace(reference(Dice)))
+    np.testing.assert_equal(trace(adapted(lambda: Reusing(Dice()), mode, kind)), trace(reference(Dice)))
 
 
 @pytest.mark.parametrize("mode", [AutoresetMode.NEXT_STEP, AutoresetMode.DISABLED])

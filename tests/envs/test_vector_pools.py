@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch as th
 from gymnasium.spaces import flatdim, flatten
-from gymnasium.wrappers.vector import ClipReward, RecordEpisodeStatistics, TransformObservation
+from gymnasium.wrappers.vector import RecordEpisodeStatistics, TransformObservation
 from stable_baselines3.common.evaluation import evaluate_policy
 
 from sb3_a2c_variants import A2CVariant
@@ -15,7 +15,7 @@ from tests.envs.test_vector import trace
 
 envpool = pytest.importorskip("envpool")
 AtariVectorEnv = pytest.importorskip("ale_py.vector_env").AtariVectorEnv
-pytestmark = pytest.mark.filterwarnings("ignore:.*precision lowered")
+pytestmark = pytest.mark.filterwarnings("ignore:.*precision lowered", "ignore:Unless it was given reward_clipping")
 
 
 def episodes(steps, index=0):
@@ -115,13 +115,55 @@ def test_ale_episodic_life_is_accepted():
     assert len(episodes(steps)) == sum(dones[0] for _, _, dones, *_ in steps) > 0
 
 
-def test_ale_scores_are_real_when_the_clipping_is_outside():
-    with pytest.warns(UserWarning, match="reward_clipping=False"):
-        VectorEnvAdapter(gym.make_vec("ALE/Pong-v5"))
-    env = ClipReward(gym.make_vec("ALE/Asterix-v5", reward_clipping=False), -1, 1)
-    _, steps = trace(VectorEnvAdapter(env), 500)
-    score, length = episodes(steps)[0]
-    assert score == 50 * sum(rewards[0] for _, rewards, *_ in steps[:length]) > 0
+@pytest.mark.parametrize("mode", ["NextStep", "SameStep"])
+def test_ale_clips_for_the_learner_and_logs_the_real_score(mode):
+    def run(**settings):
+        settings |= {"max_num_frames_per_episode": 600, "autoreset_mode": mode}
+        return trace(VectorEnvAdapter(gym.make_vec("ALE/Asterix-v5", 2, **settings)), 160)[1]
+
+    clipped, raw = run(), run(reward_clipping=False)
+    score, length = episodes(clipped)[0]
+    assert (score, length) == episodes(raw)[0]
+    assert score == sum(step[1][0] for step in raw[:length]) == 50 * sum(step[1][0] for step in clipped[:length]) > 0
+
+
+def test_an_ale_pool_that_does_not_tell_its_settings_gets_a_warning():
+    with pytest.warns(UserWarning, match="not be game scores.*make_vec"):
+        VectorEnvAdapter(AtariVectorEnv("pong", 1))
+
+
+def interrupt_a_step(env):
+    def send_alone(actions):
+        env.vector_env.send(actions)
+        raise KeyboardInterrupt
+
+    env.reset()
+    env.vector_env.step = send_alone
+    with pytest.raises(KeyboardInterrupt):
+        env.step([0, 0])
+    del env.vector_env.step
+
+
+@pytest.mark.parametrize(
+    ("make", "clock", "tick"),
+    [
+        (lambda: envpool.make_gymnasium("CartPole-v1", num_envs=2), "elapsed_step", 1),
+        (lambda: gym.make_vec("ALE/Pong-v5", 2, noop_max=0, use_fire_reset=False), "episode_frame_number", 4),
+    ],
+    ids=["envpool", "ale-py"],
+)
+def test_a_pool_goes_on_after_ctrl_c_between_a_command_and_its_reply(make, clock, tick):
+    env = VectorEnvAdapter(make())
+    interrupt_a_step(env)
+    env.reset()
+    assert [env.reset_infos[1][clock], env.step([0, 0])[3][1][clock]] == [0, tick]
+
+
+def test_an_interrupted_ale_pool_that_cannot_be_made_again_says_so():
+    env = VectorEnvAdapter(AtariVectorEnv("pong", 2))
+    interrupt_a_step(env)
+    with pytest.raises(RuntimeError, match=r"interrupted.*set_env\(\)"):
+        env.reset()
 
 
 def test_ale_takes_actions_of_any_type():
