@@ -3,27 +3,20 @@
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import cache
 
 import torch as th
-from threadpoolctl import ThreadpoolController
+
+from sb3_a2c_variants.blas import blas
 
 
 def usable_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-@cache
-def _blas() -> ThreadpoolController:
-    import scipy.linalg  # noqa: F401  Loads the BLAS that Numba calls, so that it is found.
-
-    return ThreadpoolController().select(user_api="blas")
-
-
 def limit_threads(threads: int) -> None:
     """In a worker. OpenMP keeps a count for each thread, so the caller cannot set it."""
     th.set_num_threads(threads)
-    _blas().limit(limits=threads)
+    blas().limit(limits=threads)
 
 
 @contextmanager
@@ -32,7 +25,7 @@ def threads_for_each(n_workers: int) -> Iterator[int]:
     torch_threads = th.get_num_threads()
     threads = max(1, min(torch_threads, usable_cores() // n_workers))
     try:
-        with _blas().limit(limits=threads):
+        with blas().limit(limits=threads):
             th.set_num_threads(threads)
             yield threads
     finally:

@@ -87,7 +87,7 @@ class _DummyLoop:
         if self._is_dict:
             self._empty_batch: Callable[[], Observations] = self._empty_dict
         else:
-            self._empty_batch = partial(np.empty, (env.num_envs, *self._shape), env.observation_space.dtype)
+            self._empty_batch = partial(np.empty, (env.num_envs, *self._shapes[None]), env.observation_space.dtype)
 
     def step_wait(self) -> Step:
         vec_env, shape, observations, infos = self._env, self._shape, self._empty_batch(), []
