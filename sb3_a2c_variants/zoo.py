@@ -22,6 +22,7 @@ from stable_baselines3.common.monitor import ResultsWriter
 from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_a2c_variants import A3C, A2CVariant
+from sb3_a2c_variants.envs.statistics import with_statistics
 
 try:
     import optuna
@@ -122,9 +123,11 @@ def _enjoy() -> None:
 
     def load(algorithm: Any, *args: Any, **kwargs: Any) -> Any:
         with warnings.catch_warnings():
-            # The Zoo has put its own copy of the statistics on the environment.
             warnings.filterwarnings("ignore", "The model was trained under VecNormalize")
-            return _with_masks(algorithm.load(*args, **kwargs), envs[0])
+            model = algorithm.load(*args, **kwargs)
+        # The Zoo's copy of the statistics is from the run's end, also for the best model and for a checkpoint.
+        with_statistics(envs[0], model.get_vec_normalize_env(), overwrite=True)
+        return _with_masks(model, envs[0])
 
     loaders = {name: SimpleNamespace(load=partial(load, ALGOS[name])) for name in ALGORITHMS}
     with patch.object(enjoy, "create_test_env", make_env), patch.dict(ALGOS, loaders):

@@ -9,6 +9,7 @@ import sys
 from concurrent.futures import ProcessPoolExecutor
 from importlib.util import find_spec
 from pathlib import Path
+from unittest.mock import patch
 
 import gymnasium as gym
 import numpy as np
@@ -69,10 +70,26 @@ class DivergesOnce(OneDoor):
         return self.reset()[0], np.nan if first else 1.0, False, False, {}
 
 
+class Drifts(OneDoor):
+    """Observations grow for ever, and so do their statistics."""
+
+    steps = 0
+
+    def step(self, action):
+        self.steps += 1
+        return np.float32([self.steps]), 1.0, False, False, {}
+
+
+def first_observation_replayed(folder, command):
+    with patch.object(sb3_a2c_variants.A2CVariant, "predict", autospec=True, return_value=([0], None)) as predict:
+        run_in(folder, command)
+    return predict.call_args_list[0].args[1]
+
+
 def run_in(folder, command):
     from sb3_a2c_variants.zoo import main
 
-    for env in (OneDoor, DivergesOnce):
+    for env in (OneDoor, DivergesOnce, Drifts):
         if f"{env.__name__}-v0" not in gym.registry:
             gym.register(f"{env.__name__}-v0", env, max_episode_steps=10)
     with contextlib.chdir(folder), contextlib.redirect_stdout(io.StringIO()) as output:
@@ -157,6 +174,18 @@ def test_evaluation_and_replay_keep_to_action_masks(zoo, algo):
     zoo(f"train --algo {algo} --env OneDoor-v0 -n 200 --eval-freq 100 -params use_masking:True")
     assert (np.load(f"logs/{algo}/OneDoor-v0_1/evaluations.npz")["results"] == 10).all()
     assert mean_reward(zoo(f"enjoy --algo {algo} --env OneDoor-v0 -f logs --no-render -n 50")) == 10
+
+
+def test_an_earlier_model_is_replayed_with_the_statistics_of_its_own_time(zoo, process, tmp_path):
+    zoo("train --algo a2c_variant --env Drifts-v0 --conf-file ours.yml --eval-freq -1 --save-freq 200")
+    command = "enjoy --algo a2c_variant --env Drifts-v0 -f logs --load-checkpoint 200 --no-render -n 1"
+    seen = process.submit(first_observation_replayed, tmp_path, command).result(timeout=120)
+    then = sb3_a2c_variants.A2CVariant.load("logs/a2c_variant/Drifts-v0_1/rl_model_200_steps.zip")
+    expected, at_the_end = (
+        model.get_vec_normalize_env().normalize_obs(np.zeros((1, 1)))
+        for model in (then, load("a2c_variant", "Drifts-v0"))
+    )
+    assert seen == expected != at_the_end
 
 
 def test_a3c_processes_write_the_zoos_episode_files(zoo):
