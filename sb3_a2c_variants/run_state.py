@@ -64,9 +64,15 @@ def _go_on_with(model: VariantBase, episodes: dict[str, Any]) -> None:
         raise NotRestorable(f"the run had {episodes['n_envs']} environments, not {model.n_envs}")
     model._restore_env_state(episodes["envs"])
     model._last_obs, model._last_episode_starts, model._memory = episodes["position"]
-    if episodes["open_rollout"]:
+    if episodes["open_rollout"] and _can_be_finished(episodes["open_rollout"], model):
         model.rollout_buffer.reopen(episodes["open_rollout"])
         model._rollout_is_open = True
+
+
+def _can_be_finished(rollout: dict[str, Any], model: VariantBase) -> bool:
+    """Not if ``load_checkpoint`` has changed what a rollout holds."""
+    has_masks = bool(rollout["masks"]) if rollout["pos"] else model.use_masking
+    return has_masks == model.use_masking and (rollout["episode_lengths"] is not None) == model.full_episodes
 
 
 def _refuse_divergence(model: VariantBase) -> None:

@@ -29,7 +29,7 @@ from tests.long_runs import (
     small_model,
     wait_for,
 )
-from tests.toy_envs import Diary
+from tests.toy_envs import Diary, diaries
 
 pytestmark = pytest.mark.filterwarnings("error:New episodes begin")
 
@@ -126,6 +126,17 @@ def test_settings_can_be_changed_on_the_way(tmp_path):
     assert outcome(finish(resumed, STEPS)) == outcome(finish(model, STEPS))
     with pytest.raises(ValueError, match="own random streams"):
         A2CVariant.load_checkpoint(tmp_path / "run", cartpoles(), seed=1)
+
+
+@pytest.mark.parametrize("name", ["use_masking", "full_episodes"])
+@pytest.mark.parametrize("before", [False, True])
+def test_an_open_rollout_of_another_kind_is_dropped(tmp_path, name, before):
+    small_model(diaries(), **{name: before}).learn(STEPS, At(3)).save_checkpoint(tmp_path / "run")
+    resumed = A2CVariant.load_checkpoint(tmp_path / "run", diaries(), **{name: not before})
+    buffer = resumed.learn(1, reset_num_timesteps=False).rollout_buffer
+    assert resumed.num_timesteps == 3 + 3 * buffer.pos
+    assert len(buffer.masks) == buffer.pos * resumed.use_masking
+    assert (buffer.episode_lengths is not None) == resumed.full_episodes
 
 
 def test_a_plain_save_is_not_taken_for_a_checkpoint_but_a_checkpoint_opens_as_a_model(tmp_path):
