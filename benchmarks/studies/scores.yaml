@@ -1,3 +1,4 @@
+# scores.csv holds the rows of tables/scores.csv that are finished, without the probabilities.
 name: Scores on RL Zoo's A2C settings
 description: With the same settings and budgets, does A2CVariant score as well as stock A2C?
 envs:

@@ -102,7 +102,11 @@ def _warm_up(setup: Setup) -> None:
     """Compile or load the kernels on a model that is thrown away, so that no run's clock includes it."""
     if repr(setup.settings) not in _warm:
         _warm.add(repr(setup.settings))
-        quiet = Setup(setup.settings | {"verbose": 0, "tensorboard_log": None}, setup.root, setup.files)
+        # Without logs, and without A3C's processes, which would not outlive this model.
+        kept = {
+            key: value for key, value in setup.settings.items() if key not in ("verbose", "tensorboard_log", "backend")
+        }
+        quiet = Setup(kept, setup.root, setup.files)
         with suppress(Exception), models.closing(models.build_model(quiet, 0)) as model:
             model.learn(1)  # a fault here is for the run itself to meet and record
 
