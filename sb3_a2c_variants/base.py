@@ -30,6 +30,7 @@ from sb3_a2c_variants.entropy import EntropyTuner
 from sb3_a2c_variants.envs import VectorEnvAdapter, is_vector_env
 from sb3_a2c_variants.envs import state as env_state
 from sb3_a2c_variants.mixes import refuse_impossible_mix
+from sb3_a2c_variants.spaces import with_python_sizes
 
 
 def setting() -> Any:
@@ -182,9 +183,10 @@ class VariantBase(OnPolicyAlgorithm):
         extractor = self.policy_kwargs.get("features_extractor_class", default_extractor)
         if isinstance(self.observation_space, spaces.Dict) and extractor.__name__ in ("FlattenExtractor", "NatureCNN"):
             raise ValueError("Dict observations need 'MultiInputPolicy' or 'MultiInputLstmPolicy'.")
-        return self.policy_class(  # type: ignore[return-value]
-            self.observation_space, self.action_space, self.lr_schedule, use_sde=self.use_sde, **self.policy_kwargs
-        )
+        with with_python_sizes(self.observation_space) as space:
+            return self.policy_class(  # type: ignore[return-value]
+                space, self.action_space, self.lr_schedule, use_sde=self.use_sde, **self.policy_kwargs
+            )
 
     def _choose_engine(self) -> None:
         earlier = vars(self).get("_engine")

@@ -1,6 +1,8 @@
 """Between Gymnasium's spaces and the zero-based, batched arrays that policies work on."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from copy import deepcopy
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -17,6 +19,19 @@ COUNTING = (spaces.Discrete, spaces.MultiDiscrete)
 def parts(space: spaces.Space) -> dict[str | None, Any]:
     """The subspaces of a ``Dict`` by key; any other space under the key ``None``."""
     return dict(space.spaces.items()) if isinstance(space, spaces.Dict) else {None: space}
+
+
+@contextmanager
+def with_python_sizes(space: spaces.Space) -> Iterator[spaces.Space]:
+    """SB3 adds up a ``MultiDiscrete``'s sizes to a NumPy integer, which ``nn.LSTM`` refuses as its input size."""
+    has_sizes = any(isinstance(part, spaces.MultiDiscrete) for part in parts(space).values())
+    space = deepcopy(space) if has_sizes else space
+    sizes = [(part, part.nvec) for part in parts(space).values() if isinstance(part, spaces.MultiDiscrete)]
+    for part, nvec in sizes:
+        part.nvec = nvec.astype(object)
+    yield space
+    for part, nvec in sizes:
+        part.nvec = nvec
 
 
 def map_parts(function: Callable[..., Any], first: Observations, *others: Observations) -> Observations:

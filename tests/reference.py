@@ -14,6 +14,7 @@ from sb3_contrib.common.maskable.distributions import MaskableCategorical
 from sb3_contrib.common.recurrent.type_aliases import RNNStates
 
 from sb3_a2c_variants import A2CVariant
+from sb3_a2c_variants.spaces import with_python_sizes
 from tests.toy_envs import choice_counts
 
 DEFAULTS = {
@@ -54,9 +55,10 @@ class Reference:
 
     def __init__(self, model, **settings):
         vars(self).update({name: settings.get(name, default) for name, default in DEFAULTS.items()})
-        self.policy = policy = model.policy_class(
-            model.observation_space, model.action_space, lambda _: 0.0, use_sde=model.use_sde, **model.policy_kwargs
-        )
+        with with_python_sizes(model.observation_space) as space:
+            self.policy = policy = model.policy_class(
+                space, model.action_space, lambda _: 0.0, use_sde=model.use_sde, **model.policy_kwargs
+            )
         policy.load_state_dict(model.policy.state_dict())
         self.first_weights = {name: weight.detach().clone() for name, weight in policy.named_parameters()}
         groups = [

@@ -102,6 +102,17 @@ def test_the_key_of_a_dict_is_named(engine, when, named):
     assert_finite_statistics(model)
 
 
+@pytest.mark.parametrize("observations", ["vector", "dict"])
+@pytest.mark.parametrize(("quantity", "when"), [("reset", 0), ("observation", 3)])
+def test_a_huge_but_finite_observation_leaves_the_statistics_finite(observations, quantity, when):
+    env = second_is(DummyVecEnv, quantity, when, lambda value: value + np.float32(1e30), observations=observations)
+    env = VecNormalize(env, norm_obs_keys=["z"] if observations == "dict" else None)
+    model = small_model(env, policy="MultiInputPolicy" if observations == "dict" else "MlpPolicy").learn(15)
+    # One of the 18 observations is huge.
+    np.testing.assert_allclose([*running_statistics(env).values()][-1].var, 1e60 * 17 / 18**2, rtol=1e-4)
+    assert_finite_statistics(model)
+
+
 @pytest.mark.filterwarnings("ignore:overflow")
 @pytest.mark.parametrize("quantity", ["observation", "reward"])
 def test_a_number_too_large_for_float32_counts_as_infinite(quantity):

@@ -68,7 +68,9 @@ def test_each_action_space(actions):
     ("policy", "observations"),
     [
         ("MlpLstmPolicy", "discrete"),
+        ("MlpLstmPolicy", spaces.MultiDiscrete([3, 2])),
         ("MultiInputLstmPolicy", "dict"),
+        ("MultiInputLstmPolicy", spaces.Dict(cell=spaces.MultiDiscrete([3, 2]), vector=UNIT_BOX)),
         ("CnnLstmPolicy", IMAGE),
         ("MultiInputLstmPolicy", spaces.Dict(image=IMAGE, vector=UNIT_BOX)),
     ],

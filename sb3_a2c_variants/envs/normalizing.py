@@ -1,6 +1,9 @@
 """``VecNormalize``'s step as one compiled call. Its own takes longer than most environments do."""
 
 import math
+from collections.abc import Callable
+from functools import partial
+from typing import Any
 
 import numpy as np
 from gymnasium import spaces
@@ -39,6 +42,24 @@ def normalize(env: VecNormalize, step: Step) -> Step:
         if "terminal_observation" in (info := infos[index]):
             info["terminal_observation"] = env.normalize_obs(info["terminal_observation"])
     return observations, rewards, dones, infos
+
+
+def in_float64(env: VecNormalize, call: Callable[[], Any]) -> Any:
+    """Make a call of the wrapper's own. It would square observations in their own type, where 1e20 overflows."""
+    observed = vars(env).get("obs_rms")
+    everyone = observed.values() if isinstance(observed, dict) else [observed]
+    plain = [each for each in everyone if type(each) is RunningMeanStd and "update" not in vars(each)]
+    for each in plain:
+        vars(each)["update"] = partial(_update_in_float64, each)
+    try:
+        return call()
+    finally:
+        for each in plain:
+            vars(each).pop("update", None)
+
+
+def _update_in_float64(statistics: RunningMeanStd, batch: np.ndarray) -> None:
+    RunningMeanStd.update(statistics, np.asarray(batch, float))
 
 
 def _update(statistics: RunningMeanStd, batch: np.ndarray) -> None:

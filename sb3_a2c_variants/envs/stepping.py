@@ -9,7 +9,6 @@ from copy import deepcopy
 from functools import partial
 from typing import Any
 
-import gymnasium as gym
 import numpy as np
 from stable_baselines3.common.vec_env import (
     DummyVecEnv,
@@ -23,7 +22,7 @@ from stable_baselines3.common.vec_env import (
 from sb3_a2c_variants.compiled import lean_kernel
 from sb3_a2c_variants.envs import normalizing, stacking
 from sb3_a2c_variants.envs.checks import Checks, Locate, Step, all_finite, fitted
-from sb3_a2c_variants.envs.remote import call_on_each
+from sb3_a2c_variants.envs.remote import call_on_each, keep_last_observations
 from sb3_a2c_variants.inheritance import own_method
 from sb3_a2c_variants.spaces import Observations, parts
 
@@ -53,8 +52,10 @@ class Stepper:
             # One NaN would spread through the statistics to every environment, so the check must come before them.
             inner_step_wait, inner_reset = self._ways_through(env.venv, checked=isinstance(env, VecNormalize))
             reset = partial(_diverted, reset, env.venv, "reset", inner_reset)
-            if isinstance(env, VecNormalize) and normalizing.is_plain(env):
-                return partial(_applied, normalizing.normalize, env, inner_step_wait), reset
+            if isinstance(env, VecNormalize):
+                step_wait, reset = (partial(normalizing.in_float64, env, each) for each in (step_wait, reset))
+                if normalizing.is_plain(env):
+                    return partial(_applied, normalizing.normalize, env, inner_step_wait), reset
             if isinstance(env, VecFrameStack) and stacking.is_plain(env):
                 step_wait = partial(_applied, stacking.stack, env, inner_step_wait)
             else:
@@ -65,7 +66,7 @@ class Stepper:
             loop = _DummyLoop(env, self._locate, checked)
             return loop.step_wait, loop.reset
         elif isinstance(env, DummyVecEnv | SubprocVecEnv):
-            call_on_each(env, _keep_last_observations)
+            call_on_each(env, keep_last_observations)
         if not checked:
             return step_wait, reset
         checks = Checks(env, self._locate)
@@ -151,14 +152,3 @@ def _diverted(call: Callable[[], Any], env: VecEnv, method: str, replacement: Ca
             del namespace[method]
         else:
             namespace[method] = earlier
-
-
-def _keep_last_observations(env: gym.Env) -> None:
-    """An environment that reuses its array would overwrite an episode's last observation in the reset."""
-    if "step" not in vars(env):
-        vars(env)["step"] = partial(_step_and_keep_last, env)
-
-
-def _step_and_keep_last(env: gym.Env, action: Any) -> tuple[Any, ...]:
-    observation, reward, terminated, truncated, info = type(env).step(env, action)
-    return deepcopy(observation) if terminated or truncated else observation, reward, terminated, truncated, dict(info)
