@@ -211,6 +211,8 @@ class VariantBase(OnPolicyAlgorithm):
             setattr(self.rollout_buffer, name, getattr(self, name))
         elif name in ("engine", "use_masking"):
             self._choose_engine()
+        if name in ("use_masking", "full_episodes"):
+            self._rollout_is_open = False  # A stopped rollout cannot be finished under other rules.
         if self._is_learning:  # Between calls, a mix may be impossible on its way to a possible one.
             refuse_impossible_mix(self)  # type: ignore[arg-type]
 

@@ -3,7 +3,6 @@
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from sb3_contrib.common.maskable.utils import get_action_masks
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.vec_env import VecEnv
 
@@ -112,7 +111,7 @@ class Collector:
             if use_sde and (buffer.pos % model.sde_sample_freq if model.sde_sample_freq > 0 else buffer.pos) == 0:
                 engine.reset_noise(n_envs, noise)
             if mask_bounds is not None:
-                masks = checked_masks(get_action_masks(self.env), mask_bounds, n_envs, model._first_env_index)
+                masks = checked_masks(self.env.env_method("action_masks"), mask_bounds, n_envs, model._first_env_index)
 
             observations = model._last_obs
             buffer.begin_step(observations, model._last_episode_starts, masks)

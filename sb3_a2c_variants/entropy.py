@@ -10,11 +10,13 @@ from sb3_a2c_variants.spaces import choice_bounds
 
 # Entropy answers slowly, so the integral term alone (SAC's rule) swings round the target.
 # The proportional term damps that.
-PROPORTIONAL_GAIN, INTEGRAL_GAIN = 3.0, 0.01
+PROPORTIONAL_GAIN, INTEGRAL_GAIN = 3.0, 0.02
 # The weight of the newest update in the running means.
 SHORTFALL_SMOOTHING, SCALE_SMOOTHING = 0.2, 0.02
 # The shortfall's mean spans at least this many samples. With fewer, each state's own entropy is pushed to the target.
 FEWEST_SAMPLES = 200
+# From this shortfall on, the scale does not fall.
+COLLAPSE_SHORTFALL = 0.15
 # The bounds on the push. A penalty makes the policy surer of whatever it prefers, which at first is noise, so the
 # lower bound starts at zero and opens with each update.
 HIGHEST, LOWEST, OPENING = 3.0, -0.5, -2e-4
@@ -46,7 +48,9 @@ class EntropyTuner:
         scale = max(math.sqrt(float(d_log_probs.dot(d_log_probs)) * samples), 1e-8)
         if not self.scale:
             self.scale, self.integral = scale, min(self.coefficient / scale, HIGHEST)
-        self.scale += SCALE_SMOOTHING * (scale - self.scale)
+        # A policy that grows certain has smaller advantages, which must not weaken the push that would stop it.
+        if scale > self.scale or self.shortfall < COLLAPSE_SHORTFALL:
+            self.scale += SCALE_SMOOTHING * (scale - self.scale)
         self.shortfall += min(SHORTFALL_SMOOTHING, samples / FEWEST_SAMPLES) * (shortfall - self.shortfall)
         self.lowest = max(self.lowest + OPENING, LOWEST)
         push = self.integral + PROPORTIONAL_GAIN * self.shortfall

@@ -11,6 +11,7 @@ from stable_baselines3.common.env_util import make_vec_env
 
 from sb3_a2c_variants import A2CVariant
 from sb3_a2c_variants.entropy import auto_target
+from sb3_a2c_variants.study.bundled.a2c_tasks import Decoy
 from tests.stock import Hooks
 from tests.toy_envs import UNIT_BOX, Bandit, copies, diaries
 
@@ -50,10 +51,14 @@ def test_the_coefficient_is_the_one_that_theory_gives():
 
 def test_a_schedule_is_followed_on_cartpole_from_above_and_below():
     # Without help, A2C's entropy here stays near 0.55.
-    model = tuned(make_vec_env("CartPole-v1", 4), target_entropy="linear(0.69, 0.2)")
-    errors = logged(model, 3000) - np.linspace(0.69, 0.2, 3000)
+    entropies, coefficients = (
+        logged(tuned(make_vec_env("CartPole-v1", 4), target_entropy="linear(0.69, 0.2)"), 3000, f"train/{key}")
+        for key in ("entropy", "ent_coef")
+    )
+    errors = entropies - np.linspace(0.69, 0.2, 3000)
     assert np.abs(errors.reshape(10, -1).mean(1)).max() < 0.05
-    assert model.logger.name_to_value["train/ent_coef"] < 0
+    by_tenth = coefficients.reshape(10, -1).mean(1)
+    assert by_tenth[0] > 0 > by_tenth[5:].mean()
 
 
 @pytest.mark.parametrize(
@@ -139,3 +144,10 @@ def test_a_penalty_is_phased_in():
     # At full strength from the start, it makes LunarLander's policy sure of noise, and some runs never recover.
     entropies = logged(tuned(make_vec_env("CartPole-v1", 4), target_entropy=0.1), 1500)
     assert entropies[50:150].mean() > 0.45 and entropies[-300:].mean() == pytest.approx(0.1, abs=0.05)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_it_holds_where_a_certain_policy_would_have_no_advantages_left(seed):
+    model = A2CVariant("MlpPolicy", make_vec_env(Decoy, 8), ent_coef="auto", seed=seed).learn(40_000)
+    entropies = [model.learn(200, reset_num_timesteps=False).logger.name_to_value["train/entropy"] for _ in range(25)]
+    assert np.mean(entropies) == pytest.approx(math.log(2) / 2, abs=0.05)

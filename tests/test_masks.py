@@ -2,6 +2,7 @@
 
 import math
 
+import gymnasium as gym
 import numpy as np
 import pytest
 import torch as th
@@ -145,3 +146,10 @@ def test_a_mask_that_allows_nothing_names_its_environment(actions, mask, message
 def test_what_cannot_be_masked_is_refused(env, message):
     with pytest.raises(ValueError, match=message):
         A2CVariant("MlpPolicy", env, use_masking=True).learn(5)
+
+
+def test_masking_can_be_switched_on_after_a_stop_in_mid_rollout():
+    model = A2CVariant("MlpPolicy", ActionMasker(gym.make("CartPole-v1"), lambda env: [False, True]), seed=0)
+    model.learn(100, lambda *_: model.num_timesteps < 3)
+    model.use_masking = True
+    assert model.learn(5, reset_num_timesteps=False).rollout_buffer.actions.ravel().tolist() == [1] * 5
