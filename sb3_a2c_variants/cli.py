@@ -112,8 +112,8 @@ def _parser() -> argparse.ArgumentParser:
     add("--out", type=Path, metavar="DIR", help="the results folder (results/STUDY)")
     add("--jobs", type=int, metavar="N", help="cores to use (all that are allowed); 0 runs in this process")
     add("--ray", metavar="ADDRESS", help="run on this Ray cluster")
-    add("--seeds", metavar="N", help="in place of the study's: a count, or a list such as [100, 101]")
-    add("--steps", metavar="N", help="in place of the study's")
+    add("--seeds", metavar="N", help="in place of all the study's: a count, or a list such as [100, 101]")
+    add("--steps", metavar="N", help="in place of the study's, for every environment and variant")
     add("--retry-failed", action="store_true", help="also repeat the runs that failed")
 
     add = command(

@@ -6,6 +6,7 @@ as a boolean and ``010`` as 8, and lets a repeated key replace the first in sile
 
 import re
 import unicodedata
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
@@ -25,25 +26,28 @@ _WORDS = (
 )
 
 
-def read_file(path: Path) -> dict[str, Any]:
-    """The mapping in a YAML file. Its keys, at every level, know their line."""
+def read_file(path: Path, texts: Collection[str] = ()) -> dict[str, Any]:
+    """The mapping in a YAML file. Its keys, at every level, know their line.
+
+    :param texts: top-level keys whose value is text, even if it looks like a number or is ``none``
+    """
     try:
         with path.open("rb") as file:
             content = file.read(MAX_BYTES + 1)
     except OSError as error:
         raise StudyError(f"cannot read {path}: {error.strerror}.") from error
-    document = read_value(content, str(path))
+    document = read_value(content, str(path), texts)
     if not isinstance(document, dict):
         raise StudyError(f"{path} must hold `key: value` lines, such as `envs: [CartPole-v1]`.")
     return document
 
 
-def read_value(content: str | bytes, source: str) -> Any:
+def read_value(content: str | bytes, source: str, texts: Collection[str] = ()) -> Any:
     """One YAML value. ``source`` names it in errors."""
     if len(content) > MAX_BYTES:
         raise StudyError(f"{source} is larger than the limit of {MAX_BYTES:,} bytes.")
     try:
-        return _Reader(content, source).read()
+        return _Reader(content, source, texts).read()
     except yaml.MarkedYAMLError as error:
         mark = error.problem_mark
         assert mark is not None
@@ -65,9 +69,10 @@ def _plain_scalar(text: str) -> Any:
 
 
 class _Reader(yaml.BaseLoader):
-    def __init__(self, content: str | bytes, source: str) -> None:
+    def __init__(self, content: str | bytes, source: str, texts: Collection[str]) -> None:
         super().__init__(content)
         self.source = source
+        self.texts = texts
         self.depth = 0
         self.values = 0
 
@@ -115,7 +120,8 @@ class _Reader(yaml.BaseLoader):
             if key in lines:
                 raise StudyError(f"{key!r} is repeated; it is first on line {lines[key]}. Remove or rename one.", key)
             lines[key] = key_node.start_mark.line + 1
-            mapping[key] = self._value(value_node, depth + 1)
+            is_text = depth == 0 and key in self.texts and isinstance(value_node, yaml.ScalarNode)
+            mapping[key] = value_node.value if is_text else self._value(value_node, depth + 1)
         inherited = mapping.pop("<<", {})
         if not isinstance(inherited, dict):
             raise self._error(node, "`<<` takes one mapping, such as `<<: *shared`.")

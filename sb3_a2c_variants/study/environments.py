@@ -1,5 +1,6 @@
 """Build a run's environments from its settings."""
 
+import inspect
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -11,7 +12,7 @@ from stable_baselines3.common.utils import set_random_seed
 from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecEnv, VecFrameStack, VecNormalize
 
 from sb3_a2c_variants.envs import VectorEnvAdapter
-from sb3_a2c_variants.study.errors import StudyError
+from sb3_a2c_variants.study.errors import StudyError, refuse_unknown
 from sb3_a2c_variants.study.run_setup import Setup, wrappers
 from sb3_a2c_variants.study.sources import activate, import_home, resolve_class
 
@@ -28,8 +29,10 @@ def env_spec(setup: Setup) -> EnvSpec:
 
 def training_env(setup: Setup, seed: int) -> VecEnv:
     settings = setup.settings
-    env = make_envs(setup, settings["n_envs"], seed, settings.get("vectorize", "dummy"))
     normalize = settings.get("normalize", False)
+    if isinstance(normalize, dict):
+        refuse_unknown(normalize, inspect.signature(VecNormalize).parameters.keys() - {"venv"}, "normalize setting")
+    env = make_envs(setup, settings["n_envs"], seed, settings.get("vectorize", "dummy"))
     if normalize is False:
         return env
     # Rewards are scaled by the spread of the discounted return, so the discount is the algorithm's.
@@ -45,13 +48,18 @@ def make_envs(setup: Setup, count: int, seed: int, vectorize: str) -> VecEnv:
         env = _batched(setup, count, seed, vectorize)
     else:
         env = make_vec_env(
-            partial(gym.make, env_spec(setup), settings.get("max_episode_steps"), **settings.get("env_kwargs", {})),
+            partial(gym.make, env_spec(setup), **_arguments(setup)),
             count,
             seed,
             wrapper_class=_wrap(setup),
             vec_env_cls=SubprocVecEnv if vectorize == "subprocess" else DummyVecEnv,
         )
     return VecFrameStack(env, settings["frame_stack"]) if "frame_stack" in settings else env
+
+
+def _arguments(setup: Setup) -> dict[str, Any]:
+    limit = {key: value for key, value in setup.settings.items() if key == "max_episode_steps"}
+    return setup.settings.get("env_kwargs", {}) | limit
 
 
 def _wrap(setup: Setup) -> Callable[[gym.Env], gym.Env]:
@@ -72,9 +80,7 @@ def _batched(setup: Setup, count: int, seed: int, vectorize: str) -> VecEnv:
     settings = setup.settings
     if settings.get("wrappers"):
         raise StudyError(f"wrappers act on single environments, which `vectorize: {vectorize}` has not. Use `dummy`.")
-    arguments = dict(settings.get("env_kwargs", {}))
-    if "max_episode_steps" in settings:
-        arguments["max_episode_steps"] = settings["max_episode_steps"]
+    arguments = _arguments(setup)
     batch: Any
     if vectorize == "envpool":
         import envpool

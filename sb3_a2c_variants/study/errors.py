@@ -27,7 +27,8 @@ def suggestion(word: str, known: Iterable[str]) -> str:
     choices = {choice.lower(): choice for choice in sorted(known)}
     if close := get_close_matches(word.lower(), choices, n=1):
         return f"Did you mean {choices[close[0]]!r}?"
-    return f"Choose from: {shorten(', '.join(choices.values()), 500)}."
+    separator = "; " if any("," in choice for choice in choices) else ", "
+    return f"Choose from: {shorten(separator.join(choices.values()), 500)}."
 
 
 def refuse_unknown(keys: Iterable[str], known: Iterable[str], what: str) -> None:
@@ -35,6 +36,15 @@ def refuse_unknown(keys: Iterable[str], known: Iterable[str], what: str) -> None
     for key in keys:
         if key not in known:
             raise StudyError(f"unknown {what} {key!r}. {suggestion(key, known)}", key)
+
+
+def part_of(key: str, part: str) -> str:
+    """A part of a dotted key, with that key's place."""
+    if not isinstance(key, Key):
+        return part
+    placed = Key(part)
+    placed.place = key.place
+    return placed
 
 
 def key_in(mapping: Iterable[str], name: str) -> str:

@@ -20,6 +20,16 @@ from sb3_a2c_variants.study.sources import resolve, split
 MAX_EVALUATION_ENVS = 16
 MAX_EPISODE_STEPS = 100_000
 
+# The curve's name for a logged quantity, and the sign that it is logged with.
+LOGGED = {
+    "entropy": ("train/entropy_loss", -1),
+    "value_loss": ("train/value_loss", 1),
+    "ent_coef": ("train/ent_coef", 1),
+    "grad_norm": ("train/grad_norm", 1),
+    "staleness": ("a3c/staleness_mean", 1),
+}
+_COLUMNS = ("env", "variant", "seed", "steps", "seconds", "updates", "score", *LOGGED)
+
 
 def evaluate(model: Any, setup: Setup, seed: int) -> dict[str, float]:
     """The mean raw return as ``score``, and the study's own measures."""
@@ -44,8 +54,16 @@ def measure(model: Any, env: VecEnv, setup: Setup) -> dict[str, float]:
     values: dict[str, float] = {}
     for reference in setup.settings.get("measures", ()):
         found = resolve(reference, setup.root)(model, env)
-        values.update(found if isinstance(found, dict) else {split(reference)[1]: found})
-    return {name: float(value) for name, value in values.items()}
+        for name, value in (found if isinstance(found, dict) else {split(reference)[1]: found}).items():
+            if name in (*_COLUMNS, *values):
+                raise StudyError(f"{reference} measures {name!r}, which the curves already have. Rename it.")
+            try:
+                values[str(name)] = float(value)
+            except (TypeError, ValueError) as error:
+                raise StudyError(
+                    f"{reference} must return a number or a dict of numbers, not {value!r:.80}."
+                ) from error
+    return values
 
 
 @contextmanager

@@ -1,6 +1,7 @@
 """The results folder: plain JSON, each file written whole or not at all.
 
 study.json                     the latest study run here: its variants, seeds and where their runs are
+earlier/study-<hash>.json      each study.json that another has replaced
 runs/<env>-<hash>/setup.json   settings, package versions and source digests; the hash is of these
 runs/<env>-<hash>/seed-0.json  one run: status, error and learning curve
 """
@@ -39,6 +40,14 @@ def write_json(path: Path, content: dict[str, Any]) -> None:
     write_file(path, "{\n" + ",\n".join(lines) + "\n}\n")
 
 
+def write_index(out: Path, index: dict[str, Any]) -> None:
+    """The one that it replaces is kept: after an upgrade, nothing else could tell which runs made up that study."""
+    path = out / "study.json"
+    if path.exists() and (earlier := read_json(path)) != {"format": FORMAT, **index}:
+        write_json(out / "earlier" / f"study-{_digest(earlier)}.json", earlier)
+    write_json(path, index)
+
+
 def read_json(path: Path) -> dict[str, Any]:
     try:
         content = json.loads(path.read_bytes())
@@ -58,8 +67,11 @@ def slug(text: str) -> str:
 def identity(settings: Settings, provenance: dict[str, Any]) -> tuple[str, dict[str, Any]]:
     """The name of a setup's folder, and all that its results depend on. A variant's name is no part of it."""
     described = {"settings": {key: value for key, value in settings.items() if key != "score_range"}, **provenance}
-    digest = hashlib.sha256(json.dumps(described, sort_keys=True).encode()).hexdigest()[:12]
-    return f"{slug(settings['env'])}-{digest}", described
+    return f"{slug(settings['env'])}-{_digest(described)}", described
+
+
+def _digest(content: dict[str, Any]) -> str:
+    return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()[:12]
 
 
 def run_path(out: Path, key: str, seed: int) -> Path:

@@ -18,7 +18,7 @@ from sb3_a2c_variants.schedules import as_schedule
 from sb3_a2c_variants.study.environments import training_env
 from sb3_a2c_variants.study.errors import StudyError, suggestion
 from sb3_a2c_variants.study.run_setup import Setup, training_seed
-from sb3_a2c_variants.study.settings import RUN_RULES, STOCK_ALGORITHMS, Settings, is_number, require
+from sb3_a2c_variants.study.settings import RUN_RULES, STOCK_ALGORITHMS, Settings, is_number, require, whole
 from sb3_a2c_variants.study.sources import activate, resolve_class
 
 # Arguments that take a class: what it must be, and where a bare name is looked up.
@@ -102,9 +102,14 @@ def _remedy(key: str, defaults: Settings) -> str:
 def _for_stock(key: str, value: Any, default: Any) -> Any:
     """Stock reads no schedule text, and would take ``gamma: high`` only to fail in training."""
     if key in _STOCK_SCHEDULES and isinstance(value, str):
-        return as_schedule(value)
+        try:
+            return as_schedule(value)
+        except ValueError as error:
+            raise StudyError(str(error), key) from error
     if isinstance(default, bool):
         require(key, value, (lambda given: isinstance(given, bool), "true or false"))
+    elif isinstance(default, int):
+        require(key, value, whole(min(default, 1)))
     elif is_number(default):
         require(key, value, (is_number, "a number"))
     return value

@@ -4,14 +4,14 @@ import hashlib
 import platform
 import sys
 from functools import cache
-from importlib import metadata
+from importlib import metadata, util
 from pathlib import Path
 
 from sb3_a2c_variants import __version__
 from sb3_a2c_variants.study.environments import env_spec
 from sb3_a2c_variants.study.run_setup import Setup, references
 from sb3_a2c_variants.study.settings import STOCK_ALGORITHMS
-from sb3_a2c_variants.study.sources import import_home, split
+from sb3_a2c_variants.study.sources import activate, imports, split
 
 Provenance = dict[str, dict[str, str]]
 
@@ -27,6 +27,7 @@ _distributions = cache(metadata.packages_distributions)
 
 def provenance(setup: Setup) -> Provenance:
     """As they are in this process, which may be on another machine than the study file."""
+    activate(setup.files, setup.root)
     versions = {"python": platform.python_version(), "sb3_a2c_variants": __version__}
     versions |= {name: _version(name) for name in _ALWAYS}
     sources = {name: _digest(content) for name, content in setup.files.items()}
@@ -34,18 +35,32 @@ def provenance(setup: Setup) -> Provenance:
         ours = sorted(path for path in _PACKAGE.iterdir() if path.stem not in _NOT_THE_ALGORITHM)
         sources["sb3_a2c_variants"] = _package_digest(*(path for path in ours if path.is_dir() or path.suffix == ".py"))
     local = {(setup.root / name).resolve() for name in setup.files}
-    for module in _modules(setup):
-        top = next((name for home, name in _SIMULATORS.items() if module.startswith(home)), module.partition(".")[0])
-        if top in versions or top in sys.stdlib_module_names:
-            continue
-        package = import_home(top, setup.root)
-        homes = [Path(home).resolve() for home in getattr(package, "__path__", None) or [package.__file__ or ""]]
-        if any(path.is_relative_to(home) for path in local for home in homes):
+    named = {_package_of(module) for module in _modules(setup)}
+    imported = {_package_of(module) for content in setup.files.values() for module in imports(content)}
+    for top in sorted((named | imported) - {*versions, *sys.stdlib_module_names, "__main__"}):
+        homes = _homes(top)
+        if not homes or any(path.is_relative_to(home) for path in local for home in homes):
             continue
         versions |= {name: _version(name) for name in _distributions().get(top, ())}
-        if top not in (*_SIMULATORS.values(), "envpool"):  # a package under development keeps its version
+        # A package under development keeps its version. One that is only imported may be as large as SciPy.
+        released = top in (*_SIMULATORS.values(), "envpool") or (top not in named and "site-packages" in homes[0].parts)
+        if not released:
             sources[top] = _package_digest(*homes)
     return {"versions": versions, "sources": sources}
+
+
+def _package_of(module: str) -> str:
+    return next((name for home, name in _SIMULATORS.items() if module.startswith(home)), module.partition(".")[0])
+
+
+def _homes(package: str) -> list[Path]:
+    """Its folders or its file, found without importing it. None for an optional import that is not installed."""
+    try:
+        spec = util.find_spec(package)
+    except ValueError:  # a module that was made in memory
+        return []
+    places = spec and (spec.submodule_search_locations or (spec.has_location and [spec.origin]))
+    return [Path(str(place)).resolve() for place in places or ()]
 
 
 def _modules(setup: Setup) -> list[str]:
@@ -56,7 +71,7 @@ def _modules(setup: Setup) -> list[str]:
         homes.append("envpool")
     elif entry_point := env_spec(setup).entry_point:
         homes.append(split(entry_point)[0] if isinstance(entry_point, str) else entry_point.__module__)
-    return [home for home in homes if home and home != "__main__" and not home.endswith(".py")]
+    return [home for home in homes if home and not home.endswith(".py")]
 
 
 @cache  # a process imports a package once

@@ -10,19 +10,10 @@ from stable_baselines3.common.callbacks import BaseCallback, CallbackList
 
 from sb3_a2c_variants.study.environments import env_spec
 from sb3_a2c_variants.study.errors import StudyError
-from sb3_a2c_variants.study.evaluation import evaluate
+from sb3_a2c_variants.study.evaluation import LOGGED, evaluate
 from sb3_a2c_variants.study.run_setup import Setup
 
 Point = dict[str, float]
-
-# The curve's name for a logged quantity, and the sign that it is logged with.
-_LOGGED = {
-    "entropy": ("train/entropy_loss", -1),
-    "value_loss": ("train/value_loss", 1),
-    "ent_coef": ("train/ent_coef", 1),
-    "grad_norm": ("train/grad_norm", 1),
-    "staleness": ("a3c/staleness_mean", 1),
-}
 
 
 def stop_score(setup: Setup) -> float | None:
@@ -75,7 +66,7 @@ class Recorder(BaseCallback):
 
     def _on_rollout_start(self) -> None:
         updated = self._note_update()
-        if updated and self.progress["due"] <= self.model.num_timesteps < self.steps and not self.progress["reached"]:
+        if updated and self.progress["due"] <= self._steps() < self.steps and not self.progress["reached"]:
             self._add_point()
 
     def _on_step(self) -> bool:
@@ -94,19 +85,17 @@ class Recorder(BaseCallback):
         progress["updates"] = self.model._n_updates
         # One update's losses are noisy, so each point has their mean since the point before.
         log, logged = self.model.logger.name_to_value, progress["logged"]
-        for name, (key, sign) in _LOGGED.items():
+        for name, (key, sign) in LOGGED.items():
             if key in log:
                 total, count = logged.get(name, (0.0, 0))
                 logged[name] = total + sign * float(log[key]), count + 1
         return True
 
     def _add_point(self) -> None:
-        progress, steps = self.progress, int(self.model.num_timesteps)
+        progress, steps = self.progress, self._steps()
         point = {"steps": steps, "seconds": progress["seconds"], "updates": self._updates()}
         point |= {name: total / count for name, (total, count) in progress["logged"].items()}
-        point |= {
-            name: value for name, value in evaluate(self.model, self.setup, self.seed).items() if name not in point
-        }
+        point |= evaluate(self.model, self.setup, self.seed)
         if not math.isfinite(point["score"]):
             raise FloatingPointError(f"the evaluation score is {point['score']} at step {steps}")
         every = self.setup.settings["eval"]["every"]
@@ -116,6 +105,13 @@ class Recorder(BaseCallback):
         )
         self.on_point(point)
         self._clock = time.perf_counter()
+
+    def _steps(self) -> int:
+        """Those that the weights have learnt from. A3C's workers run ahead of the count that a callback is shown."""
+        model = self.model
+        if self.setup.settings["algorithm"] != "A3C" or model.full_episodes or model.n_envs % model.n_workers:
+            return int(model.num_timesteps)
+        return int(max(model.num_timesteps, model._n_updates * model.n_steps * model.n_envs // model.n_workers))
 
     def _updates(self) -> int:
         """Steps of the optimizer. PPO's own counter counts epochs."""

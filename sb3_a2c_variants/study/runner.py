@@ -5,7 +5,7 @@ import shutil
 import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 from filelock import FileLock, Timeout
 
 from sb3_a2c_variants.study.errors import StudyError
-from sb3_a2c_variants.study.folder import identity, read_json, run_path, write_json
+from sb3_a2c_variants.study.folder import identity, read_json, run_path, write_index, write_json
 from sb3_a2c_variants.study.progress import Progress
 from sb3_a2c_variants.study.run_setup import Setup
 from sb3_a2c_variants.study.settings import require, whole
@@ -51,7 +51,7 @@ def run_study(
             id(cell): facts for cell, facts in _in_parallel(partial(_check, workers=workers), study.cells, workers)
         }
         index, runs = _plan(study, [checked[id(cell)] for cell in study.cells], out)
-        write_json(out / "study.json", index)
+        write_index(out, index)
         if retry_failed:
             _set_aside_failed(runs)
         missing = [run for run in runs if not run.path.exists()]
@@ -111,8 +111,9 @@ def _plan(study: Study, checked: list[dict[str, Any]], out: Path) -> tuple[dict[
 
 def _set_aside_failed(runs: list[_Run]) -> None:
     for run in runs:
-        if run.path.exists() and read_json(run.path)["status"] == "failed":
-            run.path.rename(run.path.with_name(f"failed-{time.time_ns()}-{run.path.name}"))
+        with suppress(FileNotFoundError):  # not made yet, or set aside by another command
+            if read_json(run.path)["status"] == "failed":
+                run.path.rename(run.path.with_name(f"failed-{time.time_ns()}-{run.path.name}"))
 
 
 def _tally(out: Path, runs: list[_Run], missing: list[_Run]) -> str:

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from sb3_a2c_variants.presets import load_preset
-from sb3_a2c_variants.study.errors import StudyError, key_in, refuse_unknown
+from sb3_a2c_variants.study.errors import StudyError, key_in, part_of, refuse_unknown
 
 Settings = dict[str, Any]
 Rule = tuple[Callable[[Any], bool], str]
@@ -115,7 +115,7 @@ def merge(*layers: Mapping[str, Any]) -> Settings:
         for key, value in layer.items():
             outer, dot, inner = key.partition(".")
             if dot:
-                key, value = outer, merge({inner: value})
+                key, value = part_of(key, outer), merge({part_of(key, inner): value})
             earlier = merged.pop(key, None)  # so that the later key, and its place, is the one kept
             both_mappings = isinstance(earlier, dict) and isinstance(value, dict)
             merged[key] = merge(earlier, value) if both_mappings else value
@@ -143,10 +143,14 @@ def complete(given: Settings, root: Path, default_steps: int | None = None) -> S
         message = f"every is {every}, which gives a run more than the limit of {MAX_EVALUATIONS:,} evaluations."
         raise StudyError(message, key_in(evaluation, "every"))
 
+    n_envs = 1
+    if settings.get("algorithm") == "A3C":
+        n_envs = 4 if settings.get("n_workers") is None else settings["n_workers"]
+        require(key_in(settings, "n_workers"), n_envs, RUN_RULES["n_envs"])
     defaults = {
         "algorithm": "A2CVariant",
         "policy": "MlpPolicy",
-        "n_envs": settings.get("n_workers", 4) if settings.get("algorithm") == "A3C" else 1,
+        "n_envs": n_envs,
         "eval": {"episodes": 10, "every": every, "deterministic": True},
     }
     return _checked(merge(defaults, settings))

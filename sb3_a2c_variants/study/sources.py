@@ -2,6 +2,7 @@
 
 import ast
 import importlib.util
+import itertools
 import os
 import sys
 from collections.abc import Iterable, Iterator, Mapping
@@ -38,7 +39,8 @@ def local_files(references: Iterable[str], root: Path) -> dict[str, bytes]:
         name = Path(os.path.relpath(path, root)).as_posix()
         if name not in files:
             files[name] = path.read_bytes()
-            pending += [found for module in _imports(files[name]) for found in _files_of(module, folder)]
+            searched = itertools.product(imports(files[name]), {folder, root})  # both are on the import path
+            pending += [found for module, place in searched for found in _files_of(module, place)]
     return dict(sorted(files.items()))
 
 
@@ -50,7 +52,7 @@ def _files_of(module: str, folder: Path) -> Iterator[tuple[Path, Path]]:
 
 
 @lru_cache
-def _imports(source: bytes) -> list[str]:
+def imports(source: bytes) -> list[str]:
     try:
         nodes = list(ast.walk(ast.parse(source)))
     except SyntaxError:  # importing it will say where

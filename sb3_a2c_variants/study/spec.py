@@ -63,14 +63,17 @@ class Study:
 
     @classmethod
     def load(cls, source: str | Path, **overrides: Any) -> "Study":
-        """Read a study file, or the bundled study of that name. Keywords replace its top-level keys."""
+        """Read a study file, or the bundled study of that name. Keywords replace its top-level keys.
+
+        ``steps`` and ``seeds`` also replace those of ``base`` and of each environment and variant.
+        """
         path = Path(source)
         if not path.is_file() and not path.suffix:
             if str(source) not in bundled_studies():
                 hint = suggestion(str(source), bundled_studies())
                 raise StudyError(f"{source} is neither a study file nor a bundled study. {hint}")
             path = BUNDLED / f"{source}.yaml"
-        document = read_file(path)
+        document = read_file(path, texts=("name", "description", "baseline"))
         known = [item.name for item in fields(cls) if item.name not in ("root", "_keys")]
         for key in document:
             if key in RUN_RULES and key not in (*known, "env"):
@@ -78,6 +81,7 @@ class Study:
         refuse_unknown(document, known, "key")
         if "envs" not in document:
             raise StudyError(f"{path} names no environment. Add a line such as `envs: [CartPole-v1]`.")
+        document = _without(document, {"steps", "seeds"} & overrides.keys())
         keys = [key for key in document if key not in overrides]
         return cls(**{"name": path.stem, **document, **overrides}, root=path.parent, _keys=keys)
 
@@ -108,9 +112,13 @@ class Study:
                 self.cells.append(Cell(name, env, family, point, Setup.create(settings, root), env_seeds))
 
         names = [name for name, *_ in variants]
-        self.baseline_name = names[0] if self.baseline is None else str(self.baseline)
+        self.baseline_name = names[0] if self.baseline in (None, "") else str(self.baseline)
+        if self.baseline_name not in names:  # a file's keys have their accents composed
+            self.baseline_name = unicodedata.normalize("NFC", self.baseline_name)
         if self.baseline_name not in names:
             hint = suggestion(self.baseline_name, names)
+            if self.baseline_name.lower() in ("true", "false"):
+                hint += " The algorithm's argument of that name goes under `base:` or a variant."
             raise StudyError(f"the baseline {self.baseline!r} is not a variant. {hint}", self._key("baseline"))
 
     def run(
@@ -163,6 +171,9 @@ class Study:
                 _check_name(family, family)
             own, own_grid = _take(_settings_of(family, written), "grid")
             grid = shared_grid | own_grid
+            if "score_range" in (changed := own | grid):
+                message = "score_range is the same for all variants: put it under an environment."
+                raise StudyError(message, key_in(changed, "score_range"))
             for key, values in grid.items():
                 require(key, values, (lambda value: isinstance(value, list) and bool(value), "a list of values"))
                 if key in own:
@@ -189,6 +200,23 @@ def bundled_studies() -> list[str]:
 def show(value: Any) -> str:
     """A setting's value as a study file would have it."""
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False).replace('"', "")
+
+
+def _without(document: Settings, names: set[str]) -> Settings:
+    """The study without these settings in its inner layers. A grid over one stays: it is what the study asks about."""
+
+    def layer(settings: Any) -> Any:
+        if not isinstance(settings, dict):
+            return settings
+        return {key: layers(value) if key == "envs" else value for key, value in settings.items() if key not in names}
+
+    def layers(named: Any) -> Any:
+        if isinstance(named, list):
+            return [layers(item) for item in named]
+        return {name: layer(settings) for name, settings in named.items()} if isinstance(named, dict) else named
+
+    inner = {"base": layer, "envs": layers, "variants": layers}
+    return {key: inner[key](value) if key in inner else value for key, value in document.items()}
 
 
 def _check_name(name: str, key: str) -> None:

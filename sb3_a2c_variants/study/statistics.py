@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-from scipy import optimize, stats
+from scipy import optimize, special, stats
 
 CONFIDENCE = 0.95
 MIN_SEEDS = 5
@@ -80,6 +80,8 @@ def probability_of_improvement(variant: Sequence[np.ndarray], baseline: Sequence
     null_spread = np.sqrt(np.sum(np.array([rank.var(ddof=1) for rank in ranks]) / (m * n * (m + n)))) / len(m)
     excess = abs(value - 0.5) - continuity
     p_value = 2 * stats.norm.sf(excess / null_spread) if excess > 0 else 1.0
+    # With ties, the normal curve can call a few runs rarer than winning or losing every time is.
+    p_value = max(p_value, 2 * np.prod(1 / special.comb(m + n, m)))
     if min(m.min(), n.min()) < MIN_SEEDS:
         return Estimate(value), p_value
 

@@ -56,6 +56,26 @@ def test_an_edit_to_an_installed_environment_is_a_change(home, monkeypatch):
     assert len(records(home)) == 2
 
 
+def test_what_the_users_file_imports_from_elsewhere_counts(home, monkeypatch):
+    (home / "site").mkdir()
+    (home / "site" / "simulator.py").write_text("raise ImportError('imported only to be recorded')")
+    monkeypatch.syspath_prepend(home / "site")
+    with (home / "my_env.py").open("a") as file:
+        file.write("def render():\n    import psutil, simulator, not_installed")
+    found = training.check(tiny_study(home).cells[0].setup)["provenance"]
+    assert found["versions"]["psutil"] == psutil.__version__
+    assert set(found["sources"]) == {"my_env.py", "simulator"}
+
+
+def test_a_study_that_another_replaces_can_be_reported_again(home):
+    for _ in range(2):
+        first = run_here(tiny_study(home, seeds=1, variants={"old": {}}), home).runs
+    run_here(tiny_study(home, seeds=1, variants={"new": {"gamma": 0.5}}), home)
+    (earlier,) = home.glob("out/earlier/*")
+    earlier.replace(home / "out" / "study.json")
+    assert Results(home / "out").runs.equals(first)
+
+
 def test_an_edit_to_our_algorithm_repeats_our_runs_and_not_stocks(home, monkeypatch):
     monkeypatch.setattr(provenance, "_PACKAGE", home)
     for text in ("before", "after"):

@@ -8,9 +8,10 @@ from tests.study.conftest import run_here, tiny_study
 def test_the_files_that_an_environment_imports_are_found(tmp_path):
     files = {
         "envs/main.py": "import numpy, helper\nfrom physics.gravity import G",
-        "envs/helper.py": "def later():\n    import main, deeper",
+        "envs/helper.py": "def later():\n    import main, deeper, beside_the_study",
         "envs/deeper.py": "",
         "envs/physics/gravity.py": "G = 9.8",
+        "beside_the_study.py": "",
         "registered.py": "",
         "envs/unrelated.py": "",
     }

@@ -10,7 +10,7 @@ HEAD = "envs: [CartPole-v1]\nsteps: 100\n"
 
 
 def load(home, text):
-    (home / "study.yaml").write_text(text)
+    (home / "study.yaml").write_text(text, encoding="utf-8")
     return Study.load(home / "study.yaml")
 
 
@@ -67,6 +67,25 @@ def test_python_gives_the_same_study_as_a_file(home):
     assert from_python.baseline_name == from_file.baseline_name == "gamma=1.0"
 
 
+@pytest.mark.parametrize("name", ["none", "off", "1e-3", "0.10", "e\u0301leve\u0301"])
+def test_names_that_look_like_values_stay_text(home, name):
+    study = load(home, HEAD + f"name: {name}\nbaseline: {name}\nvariants:\n  first:\n  {name}:")
+    assert (study.name, study.baseline_name) == (name, study.cells[1].variant)
+
+
+@pytest.mark.parametrize("envs", ["{A-v0: {steps: 2, seeds: 2}, B-v0: }", "[A-v0: {steps: 2, seeds: 2}, B-v0]"])
+def test_steps_and_seeds_from_the_caller_replace_those_of_every_layer(home, envs):
+    variants = "{a: {}, steps: {steps: 3, envs: {B-v0: {steps: 4}}}}"
+    load(home, f"envs: {envs}\nbase: {{steps: 1, env_kwargs: {{steps: 5}}}}\nvariants: {variants}")
+    cells = Study.load(home / "study.yaml", steps=9, seeds=[7]).cells
+    assert [(cell.setup.settings["steps"], cell.seeds) for cell in cells] == [(9, [7])] * 4
+    assert cells[0].setup.settings["env_kwargs"] == {"steps": 5}
+
+
+def test_a3c_with_its_default_workers_has_four_environments(home):
+    assert load(home, HEAD + "base: {algorithm: A3C, n_workers: null}").cells[0].setup.settings["n_envs"] == 4
+
+
 def test_a_lambda_is_refused_because_it_cannot_be_recorded():
     with pytest.raises(StudyError, match=r"learning_rate .* Give a schedule as text"):
         Study("CartPole-v1", steps=10, base={"learning_rate": lambda progress: progress})
@@ -83,6 +102,12 @@ def test_a_lambda_is_refused_because_it_cannot_be_recorded():
         (HEAD + "base: {algorithm: DQN}", "line 3: algorithm is 'DQN', but must be one of A2CVariant"),
         (HEAD + "base: {preset: zoo_a2c}", r"line 3: unknown preset 'zoo_a2c'. Did you mean 'zoo-a2c'\?"),
         (HEAD + "variants: {stock: {}}\nbaseline: stok", r"line 4: the baseline 'stok' .* Did you mean 'stock'\?"),
+        (HEAD + "baseline: false", "line 3: the baseline 'false' .* argument of that name goes under `base:`"),
+        (HEAD + "base: {eval.episode: 3}", "line 3: unknown eval setting 'episode'"),
+        (HEAD + "variants: {a: }\ngrid: {gamma: [0, 1]}\nbaseline: a", "Choose from: a, gamma=0; a, gamma=1"),
+        (HEAD + "baseline: none", "line 3: the baseline 'none' is not a variant"),
+        (HEAD + "base: {algorithm: A3C, n_workers: 0}", "line 3: n_workers is 0"),
+        (HEAD + "variants: {a: {}, b: {score_range: [0, 1]}}", "line 3: score_range is the same for all"),
         (HEAD + "variants: [a, b]", "line 3: variants is .* must be a mapping"),
         (HEAD + 'variants: {"a\\e[2J": {}}', "control character"),
         (HEAD + "variants: {a: {envs: {CartPole-v0: {}}}}", r"unknown environment .* Did you mean 'CartPole-v1'\?"),

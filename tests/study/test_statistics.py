@@ -53,6 +53,12 @@ def test_winning_every_time_is_not_certainty():
     assert statistics.probability_of_improvement([np.arange(3) + 9], [np.arange(3)])[1] > 0.05
 
 
+def test_ties_do_not_make_three_seeds_enough():
+    top, bottom = np.full(3, 500.0), np.zeros(3)
+    assert statistics.probability_of_improvement([top], [bottom])[1] == pytest.approx(2 / 20)
+    assert statistics.probability_of_improvement([top[:1]] * 5, [bottom[:1]] * 5)[1] >= 2 / 2**5
+
+
 def test_runs_that_all_tie_cannot_be_told_apart():
     chance, p_value = statistics.probability_of_improvement([np.full(9, 500.0)], [np.full(9, 500.0)])
     assert (chance.value, p_value) == (0.5, 1)

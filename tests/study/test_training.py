@@ -18,6 +18,7 @@ WEIGHTS = {"measures": ["./my_env.py:weight_sum"]}
         ("{algorithm: A2C}", "line 3: A2C has no argument 'bootstrap_steps'. It belongs to A2CVariant"),
         ("{gae_lamda: 1}", r"line 6: A2CVariant has no argument 'gae_lamda'. Did you mean 'gae_lambda'\?"),
         ("{gamma: 1.5}", r"line 6: gamma.*1.5.*\(variant 'last' on CartPole-v1\)"),
+        ("{normalize: {norm_rewards: no}}", r"line 6: unknown normalize setting .* Did you mean 'norm_reward'\?"),
         ("{seed: 3}", "same seeds"),
         ("{env: CartPol-v1}", "Did you mean: `CartPole`"),
         ("{env: 'builtins:dict'}", "not a subclass of Env"),
@@ -43,16 +44,37 @@ def test_a_fault_in_the_users_file_is_shown_with_its_line(home):
         run_here(tiny_study(home), home)
 
 
-def test_stock_is_not_given_text_for_a_number(home):
-    with pytest.raises(StudyError, match="gamma is '0,9', but must be a number"):
-        run_here(tiny_study(home, base={"gamma": "0,9"}), home)
+@pytest.mark.parametrize(
+    ("name", "value", "message"),
+    [("entropy", "1", "'entropy', which the curves"), ("f", "{'seed': 1}", "'seed'"), ("f", "None", "return a number")],
+)
+def test_a_measure_that_would_be_lost_is_refused(home, name, value, message):
+    (home / "my_measures.py").write_text(f"def {name}(model, env):\n    return {value}")
+    with pytest.raises(StudyError, match=message):
+        run_here(tiny_study(home, base={"measures": [f"./my_measures.py:{name}"]}), home)
+
+
+@pytest.mark.parametrize(
+    ("setting", "message"),
+    [
+        ("gamma: 0,9", "gamma is '0,9', but must be a number"),
+        ("n_steps: 0", "n_steps is 0, but must be a whole number"),
+        ("n_steps: 2.5", "n_steps is 2.5, but must be a whole number"),
+        ("learning_rate: fast", "Cannot read the schedule"),
+    ],
+)
+def test_stocks_arguments_are_checked_for_it(home, setting, message):
+    (home / "study.yaml").write_text(f"envs: [CartPole-v1]\nsteps: 10\nbase:\n  algorithm: A2C\n  {setting}")
+    with pytest.raises(StudyError, match=f"line 5: {message}"):
+        run_here(Study.load(home / "study.yaml"), home)
 
 
 def test_scores_are_raw_returns(home):
     shaped = {"normalize": True, "wrappers": [{"ClipReward": {"max_reward": 0.1}}], "frame_stack": 2}
     variants = {"shaped": shaped, "longer": {"env_kwargs": {"length": 7}}, "cut": {"max_episode_steps": 3}}
+    variants["cut as in gym.make"] = {"env_kwargs": {"max_episode_steps": 2}}
     results = run_here(tiny_study(home, "Constant", seeds=1, variants=variants), home)
-    assert list(results.runs["final"]) == list(results.runs["area"]) == [5, 7, 3]
+    assert list(results.runs["final"]) == list(results.runs["area"]) == [5, 7, 3, 2]
 
 
 def test_evaluation_sees_normalised_observations_and_leaves_the_statistics_alone(home, monkeypatch):
@@ -111,6 +133,13 @@ def test_updates_and_batch_size_are_counted_for_each_algorithm(home):
     assert list(results.differences["updates"]) == [4, 4, 2 * 3 * 4, 2]
     assert list(results.differences["batch size"]) == [10, 10, 5, 20]
     assert results.curves.query("steps > 0")["entropy"].to_numpy() == pytest.approx(np.log(2), abs=0.01)
+
+
+def test_an_a3c_score_stands_at_the_steps_that_its_weights_have_seen(home):
+    base = {"algorithm": "A3C", "n_workers": 2, "n_envs": 4, "steps": 4000}
+    curve = run_here(tiny_study(home, base=base, seeds=1, eval={"episodes": 2, "every": 400}), home).curves
+    assert len(curve) > 2 and curve["steps"].is_monotonic_increasing
+    assert list(curve["steps"]) == list(curve["updates"] * 10)
 
 
 def test_a_run_stops_at_its_score(home):
