@@ -5,6 +5,8 @@ from pathlib import Path
 import pytest
 import torch
 import yaml
+from stable_baselines3.common.env_util import make_vec_env
+from stable_baselines3.common.evaluation import evaluate_policy
 
 from sb3_a2c_variants import presets
 from sb3_a2c_variants.presets import load_preset, preset_names
@@ -27,6 +29,18 @@ def test_each_preset_builds_its_model(name, env):
     settings, model = load_preset(name, env), make_model(env, preset=name)
     assert model.n_envs == settings["n_envs"]
     assert (model.get_vec_normalize_env() is not None) == bool(settings.get("normalize"))
+
+
+def test_the_general_preset_trains_on_the_fast_engine():
+    model = make_model("Pendulum-v1", preset="continuous").learn(1)
+    assert (model.engine_name, model.num_timesteps) == ("numba", 64)
+
+
+def test_the_fast_preset_learns_acrobot():
+    model = make_model("Acrobot-v1", preset="fast")
+    model.learn(load_preset("fast", "Acrobot-v1")["steps"])
+    score, _ = evaluate_policy(model, make_vec_env("Acrobot-v1", 10, seed=0), 10)
+    assert score > -150  # an untrained policy scores -500; one long episode costs 40
 
 
 @pytest.mark.skipif(find_spec("rl_zoo3") is None, reason="needs the zoo extra")

@@ -1,4 +1,4 @@
-description: Settings for A2CVariant that reach each environment's goal soonest, and still hold it when the budget ends.
+description: Settings for A2CVariant, tuned to reach the goal of each environment soon and to hold it.
 envs:
   CartPole-v1:
     steps: 60_000
