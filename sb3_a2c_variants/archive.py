@@ -12,9 +12,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO
-from uuid import uuid4
 
 import torch as th
+
+from sb3_a2c_variants.system import replacing
 
 PathOrFile = str | os.PathLike | io.BufferedIOBase
 
@@ -32,19 +33,8 @@ def atomic_file(destination: PathOrFile) -> Iterator[BinaryIO]:
         destination.write(content.getbuffer())
         return
     path = Path(destination)
-    path = (path if path.suffix else Path(f"{path}.zip")).resolve()
-    path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".{path.name}.{uuid4().hex[:8]}.partial")
-    try:
-        with partial.open("x+b") as file:
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-        if path.exists():
-            partial.chmod(path.stat().st_mode)
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
+    with replacing((path if path.suffix else Path(f"{path}.zip")).resolve()) as file:
+        yield file
 
 
 class Unreadable(Exception):

@@ -14,11 +14,11 @@ from sb3_a2c_variants.a3c import sharing_out
 from sb3_a2c_variants.a3c.recording import ReplayedLocals
 from sb3_a2c_variants.a3c.supervisor import Supervisor
 from sb3_a2c_variants.a3c.team import Team
-from sb3_a2c_variants.a3c.threads import usable_cores
 from sb3_a2c_variants.a3c.worker_envs import WorkerEnvs, reached_through, steps_refused
 from sb3_a2c_variants.envs import is_vector_env
 from sb3_a2c_variants.envs.state import NotRestorable
 from sb3_a2c_variants.inheritance import own_method
+from sb3_a2c_variants.system import usable_cores
 
 DEFAULT_WORKERS = 4
 # The workers get parts of these, and never step the user's object itself.

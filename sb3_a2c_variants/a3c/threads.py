@@ -1,16 +1,12 @@
 """Keeping the workers' torch and BLAS threads within the cores."""
 
-import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 import torch as th
 
 from sb3_a2c_variants.blas import blas
-
-
-def usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+from sb3_a2c_variants.system import usable_cores
 
 
 def limit_threads(threads: int) -> None:

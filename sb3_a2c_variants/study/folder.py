@@ -8,29 +8,20 @@ runs/<env>-<hash>/seed-0.json  one run: status, error and learning curve
 
 import hashlib
 import json
-import os
 import re
-import uuid
 from pathlib import Path
 from typing import Any
 
 from sb3_a2c_variants.study.errors import StudyError
 from sb3_a2c_variants.study.settings import Settings
+from sb3_a2c_variants.system import replacing
 
 FORMAT = 1
 
 
 def write_file(path: Path, content: str | bytes) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".{uuid.uuid4().hex}.partial")
-    try:
-        with partial.open("wb") as file:
-            file.write(content.encode() if isinstance(content, str) else content)
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
+    with replacing(path) as file:
+        file.write(content.encode() if isinstance(content, str) else content)
 
 
 def write_json(path: Path, content: dict[str, Any]) -> None:

@@ -54,13 +54,15 @@ def _package_of(module: str) -> str:
 
 
 def _homes(package: str) -> list[Path]:
-    """Its folders or its file, found without importing it. None for an optional import that is not installed."""
+    """Its folders or its file, found without importing it. Empty for an optional import that is not installed."""
     try:
         spec = util.find_spec(package)
     except ValueError:  # a module that was made in memory
         return []
-    places = spec and (spec.submodule_search_locations or (spec.has_location and [spec.origin]))
-    return [Path(str(place)).resolve() for place in places or ()]
+    if spec is None:
+        return []
+    files = [str(spec.origin)] if spec.has_location else []
+    return [Path(place).resolve() for place in spec.submodule_search_locations or files]
 
 
 def _modules(setup: Setup) -> list[str]:

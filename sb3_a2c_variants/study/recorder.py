@@ -108,7 +108,7 @@ class Recorder(BaseCallback):
 
     def _steps(self) -> int:
         """Those that the weights have learnt from. A3C's workers run ahead of the count that a callback is shown."""
-        model = self.model
+        model: Any = self.model
         if self.setup.settings["algorithm"] != "A3C" or model.full_episodes or model.n_envs % model.n_workers:
             return int(model.num_timesteps)
         return int(max(model.num_timesteps, model._n_updates * model.n_steps * model.n_envs // model.n_workers))

@@ -19,7 +19,8 @@ from sb3_a2c_variants.study.progress import Progress
 from sb3_a2c_variants.study.run_setup import Setup
 from sb3_a2c_variants.study.settings import require, whole
 from sb3_a2c_variants.study.spec import Cell, Study
-from sb3_a2c_variants.study.workers import Processes, ThisProcess, WorkerLostError, Workers, allowed_cores
+from sb3_a2c_variants.study.workers import Processes, ThisProcess, WorkerLostError, Workers
+from sb3_a2c_variants.system import usable_cores
 
 Item = TypeVar("Item")
 Answer = TypeVar("Answer")
@@ -68,7 +69,7 @@ def _workers(out: Path, jobs: int | None, ray: str | None) -> Workers:
         from sb3_a2c_variants.study.cluster import Cluster
 
         return Cluster(ray, jobs)
-    return ThisProcess() if jobs == 0 else Processes(jobs or allowed_cores(), out / "output.log")
+    return ThisProcess() if jobs == 0 else Processes(jobs or usable_cores(), out / "output.log")
 
 
 def _check(cell: Cell, workers: Workers) -> dict[str, Any]:

@@ -18,7 +18,6 @@ from typing import IO, Any, Protocol
 from sb3_a2c_variants.study.errors import StudyError
 
 ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1")
-_CPU_QUOTA = Path("/sys/fs/cgroup/cpu.max")
 _GRACE_SECONDS = 20
 
 
@@ -42,15 +41,6 @@ def answer(function: str, *arguments: Any) -> Any:
 
     with training.limited_threads(1):
         return getattr(training, function)(*arguments)
-
-
-def allowed_cores() -> int:
-    """Those that the process is bound to, or fewer under a container's quota."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    with suppress(OSError, ValueError):  # no such file, or the quota is "max"
-        quota, period = map(int, _CPU_QUOTA.read_text().split())
-        cores = min(cores, max(1, quota // period))
-    return cores
 
 
 class ThisProcess:

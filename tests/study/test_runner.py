@@ -10,7 +10,7 @@ from collections import Counter
 import psutil
 import pytest
 
-from sb3_a2c_variants.study import Results, StudyError, provenance, training, workers
+from sb3_a2c_variants.study import Results, StudyError, provenance, training
 from tests.study.conftest import TINY, run_here, tiny_study, wait_for
 
 
@@ -120,14 +120,6 @@ def test_worker_processes_give_the_same_scores_and_a_crash_costs_one_run(home):
     assert "process died (Killed)" in results.runs["error"][1]
     here = run_here(tiny_study(home, "Faulty", seeds=1), home)
     assert list(results.curves["score"]) == list(here.curves["score"])
-
-
-@pytest.mark.parametrize(("quota", "cores"), [("max 100000", 6), ("250000 100000", 2), ("50000 100000", 1)])
-def test_the_allowed_cores(tmp_path, monkeypatch, quota, cores):
-    monkeypatch.setattr(os, "sched_getaffinity", lambda pid: set(range(6)), raising=False)
-    monkeypatch.setattr(workers, "_CPU_QUOTA", tmp_path / "cpu.max")
-    (tmp_path / "cpu.max").write_text(quota)
-    assert workers.allowed_cores() == cores
 
 
 def test_a3c_rows_run_in_a_worker_on_a_users_environment(home):
