@@ -146,6 +146,8 @@ class A2CVariant(Saveable):
         with ExitStack() as self._after_learn:
             self._is_learning = True
             self._after_learn.callback(self._end_learning)
+            # Ctrl-C on the way into or out of a no_grad() would leave autograd off for the whole process.
+            self._after_learn.callback(th.set_grad_enabled, th.is_grad_enabled())
             total_timesteps, callback = self._setup_learn(
                 total_timesteps, callback, reset_num_timesteps, tb_log_name, progress_bar
             )

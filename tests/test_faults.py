@@ -7,6 +7,7 @@ from functools import partial
 import gymnasium as gym
 import numpy as np
 import pytest
+import torch as th
 from gymnasium import spaces
 from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecFrameStack, VecNormalize
 
@@ -325,3 +326,22 @@ def test_ctrl_c_at_any_moment_leaves_the_weights_of_a_whole_update(settings):
             model.learn(30, reset_num_timesteps=False)
     finally:
         signal.signal(signal.SIGALRM, earlier)
+
+
+def test_ctrl_c_on_the_way_out_of_no_grad_leaves_autograd_on(monkeypatch):
+    def interrupted_exit(*_):
+        raise KeyboardInterrupt
+
+    model = A2CVariant("MlpPolicy", "CartPole-v1", engine="torch")
+    monkeypatch.setattr(th.no_grad, "__exit__", interrupted_exit)
+    with pytest.raises(KeyboardInterrupt):
+        model.learn(5)
+    assert th.is_grad_enabled()
+
+
+@pytest.mark.parametrize("policy", ["MlpPolicy", "MlpLstmPolicy"])
+def test_the_torch_engine_trains_the_same_under_no_grad(policy):
+    expected = A2CVariant(policy, "CartPole-v1", engine="torch", seed=0).learn(20)
+    with th.no_grad():
+        model = A2CVariant(policy, "CartPole-v1", engine="torch", seed=0).learn(20)
+    th.testing.assert_close(model.policy.state_dict(), expected.policy.state_dict())

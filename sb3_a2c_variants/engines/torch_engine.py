@@ -89,6 +89,7 @@ class TorchEngine(AutogradEngine, NetworkEngine):
         with th.no_grad():
             return self._actor_head(self._features(self._inputs(observations))[0]), state
 
+    @th.enable_grad()
     def _forward_for_training(self, batch: Batch) -> NetworkOutputs:
         outputs, latent, values = self._unroll(batch)
 
@@ -150,6 +151,7 @@ class CustomPolicyEngine(AutogradEngine):
             actions, values, log_probs = self.policy(self._inputs(observations))
         return actions.numpy(force=True), to_array(values).ravel(), to_array(log_probs).ravel(), None
 
+    @th.enable_grad()
     def evaluate(self, batch: Batch) -> Evaluation:
         actions = self._tensor(batch.actions)
         actions = actions.float() if self.policy.action_space.shape else actions.long().flatten()
