@@ -29,9 +29,7 @@ EARLIEST_SECONDS = 0.005
 def race(env: str, settings: dict) -> None:
     results = Study.load(STUDY, envs={env: settings}).run("results/race")
     replace_rows(TIMES, env, results.time_to_score())
-    curves = results.curves[["env", "variant", "seed", "steps", "seconds", "score"]]
-    records = curves["score"] == curves.groupby(["variant", "seed"])["score"].cummax()
-    replace_rows(CURVES, env, curves[records].drop_duplicates(["variant", "seed", "score"]))
+    replace_rows(CURVES, env, results.curves[["env", "variant", "seed", "steps", "seconds", "score"]])
 
 
 def replace_rows(path: Path, env: str, rows: pd.DataFrame) -> None:
@@ -48,7 +46,10 @@ def draw_env(axes: Axes, curves: pd.DataFrame, times: pd.DataFrame) -> None:
         runs = curves[curves["variant"] == variant]
         finish = times.loc[variant, "seconds"]
         seconds = np.geomspace(EARLIEST_SECONDS, min(finish, runs["seconds"].max()), 200)
-        scores = [np.interp(seconds, run["seconds"], run["score"].clip(upper=goal)) for _, run in runs.groupby("seed")]
+        scores = [
+            np.interp(seconds, run["seconds"], run["score"].cummax().clip(upper=goal))
+            for _, run in runs.groupby("seed")
+        ]
         axes.plot(seconds, np.median(scores, axis=0), color=colour, label=variant)
         axes.plot(finish, goal, "o", color=colour)
     axes.set_xscale("log")

@@ -60,3 +60,17 @@ envs:
       ortho_init: false
       optimizer_class: Adam
       optimizer_kwargs: {betas: [0.2, 0.99]}
+  LunarLander-v3:  # not raced against stock A2C and PPO
+    steps: 400_000
+    n_envs: 8
+    n_steps: 64
+    normalize: true
+    normalize_advantage: true
+    gamma: 0.999
+    gae_lambda: 0.98
+    learning_rate: lin_4e-3
+    ent_coef: 0.01
+    policy_kwargs:
+      activation_fn: ReLU
+      optimizer_class: Adam
+      optimizer_kwargs: {betas: [0.5, 0.99]}
