@@ -1,5 +1,6 @@
 """A study's tables and findings in the terminal."""
 
+import math
 from typing import TYPE_CHECKING
 
 import pandas as pd
@@ -21,7 +22,8 @@ def print_summary(results: "Results") -> None:
     console = Console()
     if not console.is_terminal:
         console.width = 120
-    shown = 0
+    done = results.runs[results.runs["status"] == "done"]
+    shown, seconds = 0, done.groupby(["env", "variant"])["seconds"].median().to_dict()
     for scope, scores in tables.scores(results).groupby("Environment", sort=False):
         if shown and shown + len(scores) > MAX_ROWS:
             break
@@ -31,8 +33,11 @@ def print_summary(results: "Results") -> None:
             for _, variant, runs, final, final_chance, final_verdict, area, area_chance, area_verdict in scores.values
         ]
         columns = ["Variant", "Runs", "Final score", "P(impr.)", "Area", "P(impr.)"]
-        _print(console, pd.DataFrame(rows, columns=columns), str(scope))
+        table = pd.DataFrame(rows, columns=columns)
+        table["Seconds"] = [tables.number(seconds.get((scope, variant), math.nan)) for variant in table["Variant"]]
+        _print(console, table, str(scope))
     legend = "Interquartile means [95% intervals]. Against the baseline: + better, - worse, ? cannot tell."
+    legend += "\nSeconds are the median of a run's training time."
     console.print(Text(f"{legend}\n{findings.evaluation(results)}\n", "dim"))
     _print(console, tables.time_to_score(results), "Time to a score")
     _print(console, tables.troubles(results), "Runs that failed or diverged")
