@@ -125,7 +125,7 @@ def test_a_study_without_one_finished_run_still_has_a_report(tmp_path):
 
 def test_the_terminal_gives_the_median_training_time(tmp_path, capsys):
     runs = seeds(3, 10)
-    for run, seconds in zip(runs, (2, 7, 90), strict=True):
-        run["curve"]["seconds"] = [0, 1, seconds]
+    for record, seconds in zip(runs, (2, 7, 90), strict=True):
+        record["curve"]["seconds"] = [0, 1, seconds]
     print_summary(write_folder(tmp_path, {("E", "only"): runs}))
     assert next(line for line in capsys.readouterr().out.splitlines() if line.startswith("only")).split()[-1] == "7.00"
