@@ -21,6 +21,7 @@ from stable_baselines3.common.vec_env import VecFrameStack
 
 from benchmarks import harness
 from sb3_a2c_variants import A2CVariant
+from sb3_a2c_variants.system import usable_cores
 
 
 def mlp_model(algorithm, make_env):
@@ -83,7 +84,7 @@ def main(wanted):
     for name in harness.chosen(WORKLOADS, wanted):
         workload = WORKLOADS[name]
         runners = harness.at_each_thread_count("stock", partial(workload.model, A2C, workload.make_copies))
-        runners["ours"] = harness.learner(workload.model(A2CVariant, workload.make_batch), harness.cores())
+        runners["ours"] = harness.learner(workload.model(A2CVariant, workload.make_batch), usable_cores())
         runners["bare"] = bare(workload.make_batch())
         rates = harness.best_rates(runners, workload.seconds)
         stock, ours, limit = rates["stock"], rates["ours"], rates["bare"]

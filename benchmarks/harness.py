@@ -1,6 +1,5 @@
 """Timing for the benchmarks: after a warm-up, the best of interleaved rounds in one run."""
 
-import os
 import platform
 import time
 from collections.abc import Callable
@@ -12,6 +11,8 @@ import numpy as np
 import torch as th
 from gymnasium.vector.utils import batch_space
 
+from sb3_a2c_variants.system import usable_cores
+
 # BLAS and OpenMP threads spin for a while after their work, and would take a core from the next runner.
 SETTLE_SECONDS = 0.15
 
@@ -19,16 +20,12 @@ Runner = Callable[[int], int]
 """Does about this many units of work (steps, unless a table says otherwise) and returns how many it did."""
 
 
-def cores():
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-
-
 def hardware():
     cpuinfo = Path("/proc/cpuinfo")
     lines = cpuinfo.read_text().splitlines() if cpuinfo.exists() else []
     name = next((line.split(":")[1].strip() for line in lines if line.startswith("model name")), platform.processor())
     packages = ", ".join(f"{each} {version(each)}" for each in ("stable-baselines3", "torch", "numba", "gymnasium"))
-    return f"{cores()} cores of {name}; Python {platform.python_version()}, {packages}"
+    return f"{usable_cores()} cores of {name}; Python {platform.python_version()}, {packages}"
 
 
 def learner(model, threads=1, **learn_arguments) -> Runner:
@@ -52,7 +49,7 @@ def learner(model, threads=1, **learn_arguments) -> Runner:
 
 def at_each_thread_count(name, make_model, **learn_arguments) -> dict[str, Runner]:
     """A runner for one torch thread and one for all cores. :func:`best_rates` reports the better under ``name``."""
-    return {f"{name}/{threads}": learner(make_model(), threads, **learn_arguments) for threads in {1, cores()}}
+    return {f"{name}/{threads}": learner(make_model(), threads, **learn_arguments) for threads in {1, usable_cores()}}
 
 
 def bare(env) -> Runner:

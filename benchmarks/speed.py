@@ -15,6 +15,7 @@ from stable_baselines3.common.vec_env import VecNormalize
 from benchmarks import harness
 from sb3_a2c_variants import A2CVariant
 from sb3_a2c_variants.schedules import Linear
+from sb3_a2c_variants.system import usable_cores
 
 
 class Workload(NamedTuple):
@@ -62,7 +63,7 @@ def main(wanted):
     for name in harness.chosen(WORKLOADS, wanted):
         workload = WORKLOADS[name]
         runners = harness.at_each_thread_count("stock", partial(workload.model, A2C))
-        runners["ours"] = harness.learner(workload.model(A2CVariant, engine="numba"), harness.cores())
+        runners["ours"] = harness.learner(workload.model(A2CVariant, engine="numba"), usable_cores())
         runners["bare"] = harness.bare(workload.env())
         rates = harness.best_rates(runners)
         stock, ours, bare = rates["stock"], rates["ours"], rates["bare"]
