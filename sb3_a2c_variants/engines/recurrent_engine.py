@@ -39,7 +39,7 @@ class RecurrentEngine(TorchEngine):
 
     def _forward(self, observations: Observations, memory: Memory) -> tuple[Head, np.ndarray, Memory]:
         with th.no_grad():
-            actor_features, critic_features = self._features(self._inputs(observations))
+            actor_features, critic_features = self._step_features(observations)
             actor_latent, actor_state = lstm.step(self.policy.lstm_actor, actor_features, self._state(memory[ACTOR]))
             if self.policy.shared_lstm:
                 critic_latent, critic_state = actor_latent, actor_state
@@ -68,7 +68,7 @@ class RecurrentEngine(TorchEngine):
         policy, samples, memory = self.policy, len(batch.actions), batch.first_memory
         # The tails go first, since they leave the policy in evaluation mode.
         tail_features = [self._features(self._inputs(batch.tails.observations))[1]] if batch.tails else []
-        actor_features, critic_features = self._features(self._inputs(batch.observations, training=True))
+        actor_features, critic_features = self._rollout_features(batch)
         critic_features = th.cat([critic_features, *tail_features]) if batch.tails else critic_features
         pieces = cut_into_pieces(batch.episode_starts, batch.tails)
         if policy.shared_lstm:

@@ -9,10 +9,10 @@ from stable_baselines3.common.policies import ActorCriticPolicy
 
 from sb3_a2c_variants.engines.base import Batch, Engine, Evaluation, Memory, NetworkEngine, NetworkOutputs
 from sb3_a2c_variants.engines.distributions import Distribution, Head
-from sb3_a2c_variants.engines.nature_cnn import NatureFeatures, is_plain_nature_cnn
+from sb3_a2c_variants.engines.nature_cnn import NatureFeatures, has_plain_nature_cnn
 from sb3_a2c_variants.engines.noise import Noise
 from sb3_a2c_variants.inheritance import own_method
-from sb3_a2c_variants.spaces import Observations, map_parts, policy_input
+from sb3_a2c_variants.spaces import Observations, count_rows, map_parts, policy_input
 
 
 def to_array(tensor: th.Tensor) -> np.ndarray:
@@ -73,16 +73,17 @@ class TorchEngine(AutogradEngine, NetworkEngine):
 
     def __init__(self, policy: ActorCriticPolicy, distribution: Distribution) -> None:
         super().__init__(policy, distribution)
-        self._nature = NatureFeatures(policy.features_extractor) if is_plain_nature_cnn(policy) else None
+        self._nature = NatureFeatures(policy) if has_plain_nature_cnn(policy) else None
 
     def values(self, observations: Observations, memory: Memory) -> np.ndarray:
-        if self._nature and not own_method(self.policy, ActorCriticPolicy, "predict_values"):
-            return self._forward(observations, memory)[1]
-        return super().values(observations, memory)
+        if not self._nature or own_method(self.policy, ActorCriticPolicy, "predict_values"):
+            return super().values(observations, memory)
+        with th.no_grad():
+            return to_array(self._networks(*self._features(self._inputs(observations)))[2]).ravel()
 
     def _forward(self, observations: Observations, memory: Memory) -> tuple[Head, np.ndarray, Memory]:
         with th.no_grad():
-            outputs, latent, values = self._networks(*self._features(self._inputs(observations)))
+            outputs, latent, values = self._networks(*self._step_features(observations))
         return self._head(outputs, latent), to_array(values).ravel(), None
 
     def _actor(self, observations: Observations, state: Any, episode_start: Any) -> tuple[Head, Any]:
@@ -98,21 +99,25 @@ class TorchEngine(AutogradEngine, NetworkEngine):
                 self._backward([outputs, values], [d_outputs, d_values])
             else:
                 self._backward([outputs, self.policy.log_std, values], [d_outputs, d_log_std, d_values])
-            if self._nature:
-                self._nature.release()
 
         return self._head(outputs, latent), to_array(values).ravel(), backward
 
     def _unroll(self, batch: Batch) -> tuple[th.Tensor, th.Tensor, th.Tensor]:
-        outputs, latent, values = self._networks(*self._features(self._inputs(batch.observations, training=True)))
+        outputs, latent, values = self._networks(*self._rollout_features(batch))
         if batch.tails:
             values = th.cat([values, self.policy.predict_values(self._inputs(batch.tails.observations))])
         return outputs, latent, values
 
-    def _features(self, inputs: Any) -> tuple[Any, Any]:
+    def _step_features(self, observations: Observations) -> tuple[Any, Any]:
+        return self._features(self._inputs(observations), count_rows(observations))
+
+    def _rollout_features(self, batch: Batch) -> tuple[Any, Any]:
+        return self._features(self._inputs(batch.observations, training=True), batch.episode_starts.shape[1])
+
+    def _features(self, inputs: Any, n_envs: int = 0) -> tuple[Any, Any]:
         """The actor's features and the critic's."""
         if self._nature:
-            shared = self._nature(inputs)
+            shared = self._nature(inputs, n_envs)
             return shared, shared
         features: Any = self.policy.extract_features(inputs)
         return (features, features) if self.policy.share_features_extractor else features

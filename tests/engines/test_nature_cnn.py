@@ -1,30 +1,137 @@
+import copy
+
+import gymnasium as gym
 import numpy as np
 import pytest
 import torch as th
+from gymnasium import spaces
 from stable_baselines3.common.envs import FakeImageEnv
 
 from sb3_a2c_variants import A2CVariant
+from sb3_a2c_variants.engines import nature_cnn
 from sb3_a2c_variants.engines.nature_cnn import NatureFeatures
+from tests.stock import Hooks, weights_of
+from tests.toy_envs import copies
+
+IMAGE = spaces.Box(0, 255, (1, 44, 52), np.uint8)
+MIXED = spaces.Dict({"front": IMAGE, "gear": spaces.Discrete(3), "rear": IMAGE, "speed": spaces.Box(-1, 1, (2,))})
+N_ENVS, N_STEPS = nature_cnn.FEWEST_ROWS_TO_KEEP, 3
 
 
-def test_features_and_gradients_are_sb3s_also_for_two_batches_in_one_graph():
-    policy = A2CVariant("CnnPolicy", FakeImageEnv(screen_height=44, screen_width=52), seed=0).policy
-    features, parameters = NatureFeatures(policy.features_extractor), list(policy.features_extractor.parameters())
-    for _ in range(2):
-        batches = th.randint(256, (2, 5, *policy.observation_space.shape), dtype=th.uint8)
-        actual, expected = (
-            th.cat([extract(batch) for batch in batches]) for extract in (features, policy.extract_features)
-        )
-        th.testing.assert_close(actual, expected, atol=1e-4, rtol=1e-4)
-        direction = th.randn_like(actual)
-        gradients = [th.autograd.grad(outputs, parameters, direction) for outputs in (actual, expected)]
-        th.testing.assert_close(*gradients, atol=1e-3, rtol=1e-3)
-        features.release()
+class Camera(gym.Env):
+    action_space = spaces.Discrete(2)
+
+    def __init__(self, space=IMAGE):
+        self.observation_space = copy.deepcopy(space)
+
+    def reset(self, seed=None, options=None):
+        if seed is not None:
+            self.observation_space.seed(seed)
+        return self.observation_space.sample(), {}
+
+    def step(self, action):
+        return self.observation_space.sample(), float(action), False, False, {}
 
 
-@pytest.mark.parametrize("part", ["", "linear", "linear.0"])
+def camera_model(space=IMAGE, lstm="", **settings):
+    policy = f"{'Cnn' if space is IMAGE else 'MultiInput'}{lstm}Policy"
+    env = copies(lambda: Camera(space), N_ENVS)
+    return A2CVariant(policy, env, n_steps=N_STEPS, seed=0, policy_kwargs={"ortho_init": False}, **settings)
+
+
+@pytest.fixture
+def convolved(monkeypatch):
+    """The number of images in each pass through the convolutions."""
+    rows, convolve = [], nature_cnn._Cnn._convolve
+    monkeypatch.setattr(nature_cnn._Cnn, "_convolve", lambda cnn, x: (rows.append(len(x)), convolve(cnn, x))[1])
+    return rows
+
+
+@pytest.mark.parametrize("space", [IMAGE, MIXED], ids=["image", "dict"])
+@pytest.mark.parametrize(("rows", "n_envs"), [(5, 0), (70, 1), (3 * N_ENVS, N_ENVS)])
+def test_features_and_gradients_are_sb3s(space, rows, n_envs):
+    policy = camera_model(space).policy
+    features, parameters = NatureFeatures(policy), list(policy.features_extractor.parameters())
+    inputs = policy.obs_to_tensor(gym.vector.utils.batch_space(space, rows).sample())[0]
+    with th.no_grad():
+        for start in range(0, rows, n_envs or rows):
+            step = slice(start, start + (n_envs or rows))
+            features(inputs[step] if space is IMAGE else {key: part[step] for key, part in inputs.items()}, n_envs)
+    actual, expected = features(inputs, n_envs), policy.extract_features(inputs)
+    th.testing.assert_close(actual, expected, atol=1e-4, rtol=1e-4)
+    direction = th.randn_like(actual)
+    gradients = [th.autograd.grad(outputs, parameters, direction) for outputs in (actual, expected)]
+    th.testing.assert_close(*gradients, atol=1e-3, rtol=1e-3)
+
+
+@pytest.mark.parametrize("lstm", ["", "Lstm"])
+def test_an_update_repeats_no_convolution(lstm, convolved):
+    camera_model(lstm=lstm).learn(2 * N_ENVS * N_STEPS)
+    assert convolved == [N_ENVS] * 2 * (N_STEPS + 1)  # One more for the values after the rollout.
+
+
+def first_filters(model):
+    return model.policy.features_extractor.cnn[0].weight
+
+
+def nothing(model):
+    pass
+
+
+def blank_a_frame(model):
+    model.rollout_buffer.observations[0, 1] = 0
+
+
+def double_the_filters(model):
+    first_filters(model).data.numpy()[:] *= 2
+
+
+def rewrite_the_weights(model):
+    model.policy.load_state_dict(copy.deepcopy(model.policy.state_dict()))
+
+
+def flip_the_filters_for_one_step(model):
+    if model.rollout_buffer.pos < 2:
+        first_filters(model).data.neg_()
+
+
+@pytest.mark.parametrize("settings", [{}, {"stop_gradient": False}], ids=str)
+@pytest.mark.parametrize(
+    ("hook", "edit"),
+    [
+        ("step", nothing),
+        ("rollout_end", blank_a_frame),
+        ("rollout_end", double_the_filters),
+        ("step", rewrite_the_weights),
+        ("step", flip_the_filters_for_one_step),
+    ],
+)
+def test_keeping_the_convolutions_changes_no_bit_whatever_a_callback_does(hook, edit, settings, monkeypatch):
+    def trained():
+        callback = Hooks(**{hook: lambda each: edit(each.model)})
+        return weights_of(camera_model(**settings).learn(2 * N_ENVS * N_STEPS, callback))
+
+    with_keeping = trained()
+    monkeypatch.setattr(nature_cnn, "MAX_KEPT_PIXELS", 0)
+    np.testing.assert_array_equal(with_keeping, trained())
+
+
+def test_a_rollout_past_the_limit_is_convolved_again(convolved, monkeypatch):
+    monkeypatch.setattr(nature_cnn, "MAX_KEPT_PIXELS", (N_STEPS - 1) * N_ENVS * np.prod(IMAGE.shape))
+    camera_model().learn(1)
+    assert convolved == [N_ENVS] * (2 * N_STEPS + 1)
+
+
+@pytest.mark.parametrize("part", ["", "cnn.1", "linear", "linear.0"])
 def test_a_hook_on_the_extractor_is_still_called(part):
     model, calls = A2CVariant("CnnPolicy", FakeImageEnv(screen_height=44, screen_width=44)), []
     model.policy.features_extractor.get_submodule(part).register_forward_hook(lambda *_: calls.append(1))
     model.predict(np.zeros((44, 44, 1), np.uint8))
     assert calls == [1]
+
+
+def test_dropout_among_the_convolutions_is_drawn_for_the_update(convolved):
+    model = camera_model()
+    model.policy.features_extractor.cnn[1] = th.nn.Dropout(1.0)
+    before = first_filters(model).detach().clone()
+    assert th.equal(first_filters(model.learn(1)), before) and not convolved
