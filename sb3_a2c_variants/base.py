@@ -32,6 +32,8 @@ from sb3_a2c_variants.envs import state as env_state
 from sb3_a2c_variants.mixes import refuse_impossible_mix
 from sb3_a2c_variants.spaces import with_python_sizes
 
+STOCK_PACKAGES = ("stable_baselines3.", "sb3_contrib.")
+
 
 def setting() -> Any:
     return arguments.Checked()
@@ -77,6 +79,7 @@ class VariantBase(OnPolicyAlgorithm):
 
     # Where the model is in its life. A rollout and its update lie outside "between updates", and what must not
     # happen there, such as a checkpoint, is postponed.
+    _awaits_weights = False
     _is_set_up = False
     _is_learning = False
     _is_between_updates = True
@@ -157,7 +160,8 @@ class VariantBase(OnPolicyAlgorithm):
         if self._tuner is None or arguments.initial_auto_coefficient(self.ent_coef) is None:
             self._restart_tuner()
         refuse_impossible_mix(self)  # type: ignore[arg-type]
-        self._choose_engine()
+        if not self._awaits_weights:  # Loading the optimizer's state would undo an engine's work.
+            self._choose_engine()
         self._is_set_up = True
 
     def _new_buffer(self) -> VariantBuffer:
@@ -183,10 +187,14 @@ class VariantBase(OnPolicyAlgorithm):
         extractor = self.policy_kwargs.get("features_extractor_class", default_extractor)
         if isinstance(self.observation_space, spaces.Dict) and extractor.__name__ in ("FlattenExtractor", "NatureCNN"):
             raise ValueError("Dict observations need 'MultiInputPolicy' or 'MultiInputLstmPolicy'.")
+        # Orthogonal weights take a large network far longer to draw than saved ones take to read.
+        skips_init = self._awaits_weights and self.policy_class.__module__.startswith(STOCK_PACKAGES)
+        kwargs = self.policy_kwargs | ({"ortho_init": False} if skips_init else {})
         with with_python_sizes(self.observation_space) as space:
-            return self.policy_class(  # type: ignore[return-value]
-                space, self.action_space, self.lr_schedule, use_sde=self.use_sde, **self.policy_kwargs
-            )
+            policy: Any = self.policy_class(space, self.action_space, self.lr_schedule, use_sde=self.use_sde, **kwargs)
+        if skips_init:
+            policy.ortho_init = self.policy_kwargs.get("ortho_init", True)
+        return policy
 
     def _choose_engine(self) -> None:
         earlier = vars(self).get("_engine")

@@ -365,3 +365,19 @@ def test_a_file_of_stocks_says_that_its_statistics_are_missing(path):
     with pytest.warns(UserWarning, match=r"VecNormalize.load"):
         A2CVariant.load(path, cartpoles())
     A2CVariant.load(path, stock.env)
+
+
+@pytest.mark.parametrize("policy_kwargs", [{}, {"ortho_init": False}], ids=str)
+def test_loading_draws_no_orthogonal_weights_and_keeps_the_setting(policy_kwargs, path, monkeypatch):
+    model = A2CVariant("MlpPolicy", diaries(), policy_kwargs=policy_kwargs)
+    model.save(path)
+    monkeypatch.delattr(th.nn.init, "orthogonal_")
+    loaded = A2CVariant.load(path)
+    assert (loaded.policy.ortho_init, loaded.policy_kwargs) == (model.policy.ortho_init, model.policy_kwargs)
+    th.testing.assert_close(loaded.policy.state_dict(), model.policy.state_dict(), rtol=0, atol=0)
+
+
+def test_load_refuses_an_engine_that_cannot_run_the_policy(path):
+    A2CVariant("CnnPolicy", diaries(observations=IMAGE)).save(path)
+    with pytest.raises(ValueError, match="engine='numba' cannot run this policy"):
+        A2CVariant.load(path, engine="numba")
