@@ -119,7 +119,7 @@ def checked_masks(masks: Any, bounds: np.ndarray, rows: int, first_index: int = 
         raise ValueError(f"An action mask needs {bounds[-1]} entries, but {rows} masks came as shape {array.shape}.")
     array = array.reshape(rows, -1)
     allows_some = np.logical_or.reduceat(array, bounds[:-1], axis=1)
-    if not allows_some.all():
+    if np.count_nonzero(allows_some) < allows_some.size:  # Several times faster than all().
         row, dimension = np.argwhere(~allows_some)[0]
         raise ValueError(
             f"The action mask of environment {first_index + row} allows nothing in action dimension {dimension}. "

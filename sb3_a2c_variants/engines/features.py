@@ -7,7 +7,7 @@ from gymnasium import spaces
 from stable_baselines3.common.policies import ActorCriticPolicy
 from stable_baselines3.common.preprocessing import is_image_space
 
-from sb3_a2c_variants.compiled import FLOAT32
+from sb3_a2c_variants.compiled import FLOAT32, INT64, lean_kernel
 from sb3_a2c_variants.spaces import COUNTING, Observations, choice_bounds, zero_based
 
 Encoder = Callable[[Observations], np.ndarray]
@@ -25,18 +25,31 @@ def feature_encoder(policy: ActorCriticPolicy) -> Encoder:
 
 def _encoder(space: spaces.Space, normalize_images: bool) -> Encoder:
     if isinstance(space, COUNTING):
-        bounds = choice_bounds(space)
+        bounds, starts = choice_bounds(space), np.array(space.start, INT64).ravel()
 
         def one_hot(observations: np.ndarray) -> np.ndarray:
-            rows = len(observations)
-            features = np.zeros((rows, bounds[-1]), np.float32)
-            features[np.arange(rows)[:, None], zero_based(observations, space).reshape(rows, -1) + bounds[:-1]] = 1
+            features = np.zeros((len(observations), bounds[-1]), FLOAT32)
+            if not _set_ones(np.ascontiguousarray(observations, INT64).ravel(), starts, bounds, features):
+                zero_based(observations, space)  # It names the observation in its error.
             return features
 
         return one_hot
     if normalize_images and is_image_space(space):
         return lambda observations: _flat(observations) / np.float32(255)
     return _flat
+
+
+@lean_kernel
+def _set_ones(indices: np.ndarray, starts: np.ndarray, bounds: np.ndarray, features: np.ndarray) -> bool:
+    """Return whether every index lies in the space."""
+    assert len(indices) == len(features) * len(starts)
+    for row in range(len(features)):
+        for d in range(len(starts)):
+            column = bounds[d] + indices[row * len(starts) + d] - starts[d]
+            if not bounds[d] <= column < bounds[d + 1]:
+                return False
+            features[row, column] = 1
+    return True
 
 
 def _flat(observations: np.ndarray) -> np.ndarray:

@@ -89,7 +89,7 @@ class NumbaEngine(NetworkEngine):
 
         def backward(d_outputs: np.ndarray, d_log_std: Any, d_values: np.ndarray) -> None:
             self._actor_net.backward(features, actor_hidden, d_outputs)
-            self._critic_net.backward(critic_features, critic_hidden, d_values.reshape(-1, 1))
+            self._critic_net.backward(critic_features, critic_hidden, d_values[:, None])
             if self._d_log_std is not None:
                 self._d_log_std[:] = d_log_std
 

@@ -6,7 +6,6 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-from gymnasium import spaces
 from stable_baselines3.common.running_mean_std import RunningMeanStd
 from stable_baselines3.common.vec_env import VecNormalize
 
@@ -17,13 +16,11 @@ from sb3_a2c_variants.inheritance import replaces_method
 
 def is_plain(env: VecNormalize) -> bool:
     """Whether :func:`normalize` does all that this wrapper's own step would."""
-    statistics = [env.ret_rms, vars(env).get("obs_rms")]
-    is_box = isinstance(env.observation_space, spaces.Box)
+    observed = [env.obs_rms] if "obs_rms" in vars(env) else []  # A dictionary of them for a Dict space.
     return (
         type(env) is VecNormalize
         and not replaces_method(env)
-        and is_box
-        and all(type(each) is RunningMeanStd for each in statistics)
+        and all(type(each) is RunningMeanStd for each in [env.ret_rms, *observed])
     )
 
 

@@ -83,6 +83,9 @@ class _DummyLoop:
         self._shapes = {key: part.shape for key, part in self._parts.items()}
         self._shape: Any = self._shapes.get(None)
         self._is_dict, self._is_float32 = self._shape is None, env.observation_space.dtype == np.float32
+        is_whole = not self._is_dict and self._parts[None].dtype.kind in "iub"
+        self._has_quick_check = self._is_float32 or is_whole
+        self._scalars = (int, np.integer) if self._shape == () else ()
         # Copying is the quickest way to a small new array.
         self._no_rewards, self._no_dones = np.zeros(env.num_envs, np.float32), np.zeros(env.num_envs, bool)
         if self._is_dict:
@@ -92,7 +95,7 @@ class _DummyLoop:
 
     def step_wait(self) -> Step:
         vec_env, shape, observations, infos = self._env, self._shape, self._empty_batch(), []
-        actions, needs_full_check = vec_env.actions, not self._is_float32
+        actions, scalars, needs_full_check = vec_env.actions, self._scalars, not self._has_quick_check
         rewards, dones = self._no_rewards.copy(), self._no_dones.copy()
         for index, env in enumerate(vec_env.envs):
             observation, rewards[index], terminated, truncated, info = env.step(actions[index])
@@ -103,11 +106,12 @@ class _DummyLoop:
                 info["terminal_observation"] = _copied(observation)
                 observation, vec_env.reset_infos[index] = env.reset()
             infos.append(info)
-            if type(observation) is np.ndarray and observation.shape == shape:
+            if (type(observation) is np.ndarray and observation.shape == shape) or isinstance(observation, scalars):
                 observations[index] = observation
             else:
                 self._save(observations if self._is_dict else {None: observations}, index, observation)
-        if self._checks and (needs_full_check or not _both_finite(observations.ravel(), rewards)):
+        floats = observations.ravel() if self._is_float32 else rewards
+        if self._checks and (needs_full_check or not _both_finite(floats, rewards)):
             return self._checks.step((observations, rewards, dones, infos))
         return observations, rewards, dones, infos
 

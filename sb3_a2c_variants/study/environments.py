@@ -12,6 +12,7 @@ from stable_baselines3.common.utils import set_random_seed
 from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecEnv, VecFrameStack, VecNormalize
 
 from sb3_a2c_variants.envs import VectorEnvAdapter
+from sb3_a2c_variants.spaces import parts
 from sb3_a2c_variants.study.errors import StudyError, refuse_unknown
 from sb3_a2c_variants.study.run_setup import Setup, wrappers
 from sb3_a2c_variants.study.sources import activate, import_home, resolve_class
@@ -37,7 +38,15 @@ def training_env(setup: Setup, seed: int) -> VecEnv:
         return env
     # Rewards are scaled by the spread of the discounted return, so the discount is the algorithm's.
     discount = {"gamma": settings["gamma"]} if "gamma" in settings else {}
-    return VecNormalize(env, **discount | ({} if normalize is True else normalize))
+    return VecNormalize(env, **discount | _scalable(env.observation_space) | ({} if normalize is True else normalize))
+
+
+def _scalable(space: gym.Space) -> dict[str, Any]:
+    """``VecNormalize``'s arguments for leaving discrete observations alone, which it would refuse."""
+    boxes = [key for key, part in parts(space).items() if isinstance(part, gym.spaces.Box)]
+    if not boxes:
+        return {"norm_obs": False}
+    return {"norm_obs_keys": boxes} if len(boxes) < len(parts(space)) else {}
 
 
 def make_envs(setup: Setup, count: int, seed: int, vectorize: str) -> VecEnv:

@@ -36,6 +36,7 @@ def test_each_kind_of_box(observations, n_envs):
         ("vector", {"clip_obs": 0.5, "clip_reward": 0.3}),
         ("vector", {"gamma": 0.5, "epsilon": 0.1}),
         ("discrete", {"norm_obs": False}),
+        ("dict", {"norm_obs": False}),
         ("dict", {"norm_obs_keys": ["z"]}),
     ],
     ids=str,

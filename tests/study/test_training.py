@@ -77,6 +77,16 @@ def test_scores_are_raw_returns(home):
     assert list(results.runs["final"]) == list(results.runs["area"]) == [5, 7, 3, 2]
 
 
+@pytest.mark.parametrize(
+    ("observations", "scaled", "keys"), [("vector", True, None), ("discrete", False, None), ("dict", True, ["z"])]
+)
+def test_normalize_scales_rewards_and_only_those_observations_that_it_can(observations, scaled, keys):
+    settings = {"policy": "MultiInputPolicy" if keys else "MlpPolicy", "env_kwargs": {"observations": observations}}
+    model = make_model("tests.toy_envs:Diary", normalize=True, **settings).learn(20)
+    assert (model.env.norm_obs, model.env.norm_obs_keys) == (scaled, keys)
+    assert model.env.ret_rms.count > 20
+
+
 def test_evaluation_sees_normalised_observations_and_leaves_the_statistics_alone(home, monkeypatch):
     monkeypatch.chdir(home)
     setup = tiny_study(home, base={"normalize": True}).cells[0].setup
