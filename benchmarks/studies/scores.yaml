@@ -8,7 +8,7 @@ envs:
   LunarLander-v3:
   Pendulum-v1:
   MountainCar-v0:
-  HalfCheetah-v5: {seeds: 5}
+  HalfCheetah-v5: {seeds: [100, 101, 102, 103, 104], eval: {every: 20_000}}  # as in race.yaml
 seeds: 10
 base: {preset: zoo-a2c}
 variants:
