@@ -109,6 +109,20 @@ def test_predict_is_the_policys_own(engine, observations, actions, settings):
         )
 
 
+@pytest.mark.parametrize("policy_kwargs", [{}, {"squash_output": True}, {"full_std": False}], ids=str)
+def test_predict_samples_gsde_with_the_policys_own_noise(engine, policy_kwargs):
+    env = diaries(4, actions="box")
+    model = A2CVariant("MlpPolicy", env, use_sde=True, policy_kwargs=policy_kwargs, engine=engine).learn(20)
+    batch, seen = env.reset(), set()
+    for noise_rows in 1, 4, 4:
+        for observations in batch, batch[:3], batch[:1], batch[0]:
+            ours, stock = model.predict(observations)[0], model.policy.predict(observations)[0]
+            np.testing.assert_allclose(ours, stock, rtol=1e-4, atol=1e-3, strict=True)
+        seen.add(ours.tobytes())
+        model.policy.reset_noise(noise_rows)
+    assert len(seen) == 3
+
+
 def test_set_env_with_other_environments(engine):
     model = A2CVariant("MlpPolicy", diaries(), engine=engine).learn(15)
     old, new = model.env, diaries()

@@ -11,7 +11,7 @@ from torch.utils.hooks import RemovableHandle
 
 from sb3_a2c_variants.engines.distributions import Distribution, Head
 from sb3_a2c_variants.engines.fused_optimizer import FusedOptimizer, why_not_fused
-from sb3_a2c_variants.engines.noise import Noise, TorchNoise
+from sb3_a2c_variants.engines.noise import Noise
 from sb3_a2c_variants.engines.optimizer import Optimizer, TorchOptimizer
 from sb3_a2c_variants.engines.watch import Watch
 from sb3_a2c_variants.inheritance import replaces_method
@@ -171,9 +171,6 @@ class NetworkEngine(Engine):
     def predict(
         self, observations: Observations, state: Any, episode_start: Any, deterministic: bool, masks: np.ndarray | None
     ) -> tuple[np.ndarray, Any]:
-        if self.policy.use_sde and not deterministic:  # Users steer this noise with policy.reset_noise().
-            return super().predict(observations, state, episode_start, deterministic, masks)
         head, state = self._actor(observations, state, episode_start)
-        if deterministic:
-            return self.to_env(self.distribution.mode(head, masks)), state
-        return self.to_env(self.distribution.sample(head, masks, TorchNoise())[0]), state
+        choose = self.distribution.mode if deterministic else self.distribution.sample_for_predict
+        return self.to_env(choose(head, masks)), state

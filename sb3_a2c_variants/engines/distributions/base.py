@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from sb3_a2c_variants.engines.noise import Noise
+from sb3_a2c_variants.engines.noise import Noise, TorchNoise
 
 
 @dataclass(slots=True)
@@ -47,6 +47,10 @@ class Distribution(ABC):
         self, head: Head, masks: np.ndarray | None, actions: np.ndarray
     ) -> tuple[np.ndarray, np.ndarray, Backward]:
         """The log-probabilities of ``actions`` (a flat row for each sample), the entropies and the backward pass."""
+
+    def sample_for_predict(self, head: Head, masks: np.ndarray | None) -> np.ndarray:
+        """Actions from the source of randomness that stock's ``predict`` has."""
+        return self.sample(head, masks, TorchNoise())[0]
 
     def reset_noise(self, log_std: np.ndarray, n_envs: int, noise: Noise) -> None:
         """Draw the noise that lasts for several steps."""

@@ -51,7 +51,7 @@ class StateDependent(Gaussian):
     def __init__(self, space: spaces.Box, stock: StateDependentNoiseDistribution) -> None:
         super().__init__(space)
         self._action_dim, self._use_expln, self._epsilon = stock.action_dim, stock.use_expln, stock.epsilon
-        self._squashed = stock.bijector is not None
+        self._stock, self._squashed = stock, stock.bijector is not None
 
     def reset_noise(self, log_std: np.ndarray, n_envs: int, noise: Noise) -> None:
         scales = self._scales(log_std)
@@ -61,10 +61,19 @@ class StateDependent(Gaussian):
         noise.exploration *= scales
 
     def sample(self, head: Head, masks: np.ndarray | None, noise: Noise) -> tuple[np.ndarray, np.ndarray]:
-        actions = head.outputs + (head.latent[:, None] @ noise.exploration)[:, 0]
-        if self._squashed:
-            actions = np.tanh(actions)
+        actions = self._explored(head, noise.exploration)
         return actions.reshape(self._batch_shape), self.evaluate(head, None, actions)[0]
+
+    def sample_for_predict(self, head: Head, masks: np.ndarray | None) -> np.ndarray:
+        """With the policy's own matrices, which users steer with ``policy.reset_noise()``."""
+        matrices = self._stock.exploration_matrices
+        has_one_for_each = 1 < len(head.outputs) == len(matrices)
+        matrices = matrices if has_one_for_each else self._stock.exploration_mat
+        return self._explored(head, matrices.numpy(force=True)).reshape(self._batch_shape)
+
+    def _explored(self, head: Head, matrices: np.ndarray) -> np.ndarray:
+        actions = head.outputs + (head.latent[:, None] @ matrices)[:, 0]
+        return np.tanh(actions) if self._squashed else actions
 
     def mode(self, head: Head, masks: np.ndarray | None) -> np.ndarray:
         means = super().mode(head, masks)
