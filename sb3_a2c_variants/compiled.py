@@ -4,8 +4,9 @@ import hashlib
 import sys
 from collections.abc import Callable
 from contextlib import suppress
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
+from types import FunctionType
 from typing import Any, TypeVar
 
 import numba
@@ -14,6 +15,9 @@ from numba.core import event
 
 # NumPy makes an array of these a little sooner than one of np.float32, which counts at each step.
 FLOAT32, INT64 = np.dtype(np.float32), np.dtype(np.int64)
+
+# Weights. With fewer, handing the GIL to another thread takes longer than a pass over them.
+RELEASE_GIL_FROM = 400_000
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -31,11 +35,11 @@ def _digest_of_kernel_sources() -> str:
 _DIGEST = _digest_of_kernel_sources()
 
 
-def kernel(function: Function, allocates: bool = True) -> Function:
+def kernel(function: Function, allocates: bool = True, holds_gil: bool = True) -> Function:
     """Compile ``function`` on its first call, once for an installation."""
     # Numba names its cache files after the function, and would miss an edit to a callee in another file.
     function.__qualname__ += f"_{_DIGEST}"
-    dispatcher = _compiler(_nrt=allocates)(function)
+    dispatcher = _compiler(_nrt=allocates, nogil=not holds_gil)(function)
     with suppress(RuntimeError):  # Neither the install folder nor the user's cache folder can be written.
         dispatcher.enable_caching()
     return dispatcher
@@ -49,6 +53,18 @@ def subkernel(function: Function, allocates: bool = True) -> Function:
 # For functions that make no array. Numba then counts no references to views, which is half a small layer's time.
 lean_kernel = partial(kernel, allocates=False)
 lean_subkernel = partial(subkernel, allocates=False)
+
+
+def sized_for(weights: int, lean: Function) -> Function:
+    """The lean kernel or, for a network of many weights, a twin that lets A3C's other threads run meanwhile."""
+    return lean if weights < RELEASE_GIL_FROM else _twin(lean)
+
+
+@cache
+def _twin(lean: Any) -> Any:
+    function = FunctionType(lean.py_func.__code__, lean.py_func.__globals__)
+    function.__qualname__ += "_nogil"
+    return lean_kernel(function, holds_gil=False)
 
 
 class _CompileNotice(event.Listener):

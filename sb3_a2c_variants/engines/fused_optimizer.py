@@ -9,7 +9,7 @@ from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.sb2_compat.rmsprop_tf_like import RMSpropTFLike
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
-from sb3_a2c_variants.compiled import lean_kernel, lean_subkernel
+from sb3_a2c_variants.compiled import RELEASE_GIL_FROM, lean_kernel, lean_subkernel, sized_for
 from sb3_a2c_variants.engines.optimizer import Optimizer
 from sb3_a2c_variants.engines.watch import Watch
 
@@ -70,6 +70,7 @@ class FusedOptimizer(Optimizer):
         self._tables[1] = self._rule.first_average
         self._bytes = self._state.data.cast("B")
         self.weights, self.gradients = self._tables[0], _aligned_zeros(size)
+        self._step, self._is_large = sized_for(size, _step), size >= RELEASE_GIL_FROM
         self._own_roles = np.full(len(self.parameters), ACTOR, np.int64)
         self._roles = self._own_roles.copy()
         self._gradient_views = [self._view(self.gradients, index) for index in range(len(self.parameters))]
@@ -98,7 +99,7 @@ class FusedOptimizer(Optimizer):
 
     def step(self, learning_rate: float, critic_learning_rate: float | None, max_grad_norm: float) -> float:
         self._group["lr"] = learning_rate
-        return _step(
+        return self._step(
             self._rule.code,
             self._tables,
             self._steps,
@@ -119,10 +120,16 @@ class FusedOptimizer(Optimizer):
         return len(self._bytes)
 
     def write_state(self, target: memoryview) -> None:
-        target[:] = self._bytes
+        self._copy(self._bytes, target)
 
     def read_state(self, source: memoryview) -> None:
-        self._bytes[:] = source
+        self._copy(source, self._bytes)
+
+    def _copy(self, source: memoryview, target: memoryview) -> None:
+        if self._is_large:  # NumPy releases the GIL.
+            np.copyto(np.asarray(target), source)
+        else:
+            target[:] = source
 
     def _view(self, flat: np.ndarray, index: int) -> th.Tensor:
         parameter, start = self.parameters[index], self._bounds[index]

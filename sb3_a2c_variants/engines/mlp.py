@@ -5,7 +5,7 @@ from functools import partial
 import numpy as np
 from torch import nn
 
-from sb3_a2c_variants.compiled import FLOAT32, lean_kernel, lean_subkernel, subkernel
+from sb3_a2c_variants.compiled import FLOAT32, lean_kernel, lean_subkernel, sized_for, subkernel
 from sb3_a2c_variants.engines.activations import activate
 from sb3_a2c_variants.engines.fused_optimizer import FusedOptimizer
 
@@ -30,12 +30,13 @@ class Mlp:
         self.layers = np.array(rows, dtype=np.int64)
         _, _, self._latent_dim, self.output_dim, _, self.hidden_units = rows[-1]
         self.weights, self._gradients = optimizer.weights, optimizer.gradients
+        self._forward, self._backward = sized_for(len(self.weights), _forward), sized_for(len(self.weights), _backward)
 
     def forward(self, inputs: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The outputs, and the hidden units with their slopes, which ``backward`` needs."""
         outputs = np.empty((len(inputs), self.output_dim), FLOAT32)
         hidden = np.empty((2, len(inputs) * self.hidden_units), FLOAT32)
-        _forward(self.weights, self.layers, inputs, hidden, outputs)
+        self._forward(self.weights, self.layers, inputs, hidden, outputs)
         return outputs, hidden
 
     def latent(self, inputs: np.ndarray, hidden: np.ndarray) -> np.ndarray:
@@ -47,7 +48,7 @@ class Mlp:
 
     def backward(self, inputs: np.ndarray, hidden: np.ndarray, d_outputs: np.ndarray) -> None:
         """Write the gradient of every layer. This uses up ``hidden``."""
-        _backward(self.weights, self._gradients, self.layers, inputs, hidden, d_outputs)
+        self._backward(self.weights, self._gradients, self.layers, inputs, hidden, d_outputs)
 
 
 class ActingPass:
@@ -61,7 +62,8 @@ class ActingPass:
     def __init__(self, actor: Mlp, critic: Mlp, rows: int) -> None:
         self.rows, self.outputs = rows, np.empty((rows, actor.output_dim), np.float32)
         self.hidden = np.empty((2, rows * max(actor.hidden_units, critic.hidden_units)), np.float32)
-        self.run = partial(_forward_both, actor.weights, actor.layers, critic.layers, self.hidden, self.outputs)
+        both = sized_for(len(actor.weights), _forward_both)
+        self.run = partial(both, actor.weights, actor.layers, critic.layers, self.hidden, self.outputs)
 
 
 @lean_kernel

@@ -11,7 +11,7 @@ from stable_baselines3.common.evaluation import evaluate_policy
 from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 from stable_baselines3.common.vec_env import VecFrameStack, VecNormalize
 
-from sb3_a2c_variants import A3C, A2CVariant
+from sb3_a2c_variants import A3C, A2CVariant, compiled
 from sb3_a2c_variants.engines.fused_optimizer import FusedOptimizer
 from tests.a3c.toys import Calls, ConstantTarget, CountingSGD, Scripted, weights
 
@@ -33,6 +33,7 @@ def normalized_pendulums():
     return VecFrameStack(VecNormalize(make_vec_env("Pendulum-v1", 2, env_kwargs={"max_episode_steps": 23})), 2)
 
 
+LARGE = {"net_arch": [512, 512], "ortho_init": False}
 SAME_UPDATES = {
     "default": (cartpoles, {}),
     "torch": (cartpoles, {"engine": "torch", "ent_coef": "cosine(0.1, 0)", "learning_rate": "lin_1e-3"}),
@@ -40,9 +41,24 @@ SAME_UPDATES = {
     "reinforce": (cartpoles, {"full_episodes": True, "baseline": False, "ent_coef": "auto", "use_rms_prop": False}),
     "gsde": (normalized_pendulums, {"use_sde": True, "gae_lambda": 0.9, "normalize_advantage": True}),
     "lstm": (cartpoles, {"policy": "MlpLstmPolicy", "policy_kwargs": {"lstm_hidden_size": 8}}),
+    "large": (cartpoles, {"policy_kwargs": LARGE}),
     "adagrad": (cartpoles, {"policy_kwargs": {"optimizer_class": th.optim.Adagrad}}),
     "batch norm": (cartpoles, {"policy_kwargs": {"features_extractor_class": BatchNormExtractor}}),
 }
+
+
+def test_only_a_large_network_releases_the_gil_and_its_numbers_are_the_same(monkeypatch):
+    def trained():
+        model = A2CVariant("MlpPolicy", cartpoles(), policy_kwargs=LARGE, seed=0).learn(60)
+        engine = model._engine
+        kernels = engine.optimizer._step, engine._acting.run.func, engine._actor_net._backward
+        return model.policy.state_dict(), {each.targetoptions["nogil"] for each in kernels}
+
+    large, large_releases = trained()
+    monkeypatch.setattr(compiled, "RELEASE_GIL_FROM", 10**9)
+    small, small_releases = trained()
+    th.testing.assert_close(large, small)
+    assert (large_releases, small_releases) == ({True}, {False})
 
 
 def trained_twice(algorithm, make_env, settings, **own):
@@ -78,7 +94,7 @@ def test_vtrace_gradient_follows_the_formula(engine, baseline, stop_gradient):
     )
     seen = []
     names = ("obs_tensor", "actions", "log_probs", "rewards", "new_obs", "dones", "infos")
-    callback = Calls(lambda c: seen.append([np.array(c.locals[name]) for name in names]))
+    callback = Calls(lambda c: seen.append([np.asarray(c.locals[name]).copy() for name in names]))
     model.collect_rollouts(env, model._setup_learn(100, callback)[1], model.rollout_buffer, steps)
     policy = model.policy
     policy.load_from_vector(weights(model) + np.random.default_rng(0).normal(0, 0.1, weights(model).shape))
