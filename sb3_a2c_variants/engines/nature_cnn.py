@@ -9,6 +9,7 @@ from stable_baselines3.common.preprocessing import is_image_space, preprocess_ob
 from stable_baselines3.common.torch_layers import CombinedExtractor, NatureCNN
 from torch import nn
 
+from sb3_a2c_variants.compiled import lean_kernel
 from sb3_a2c_variants.inheritance import HOOKS, own_method, replaces_method
 from sb3_a2c_variants.spaces import parts
 
@@ -16,6 +17,7 @@ LAYERS = [nn.Conv2d, nn.ReLU] * 3 + [nn.Flatten, nn.Linear, nn.ReLU]
 # With fewer environments, a backward pass for each step costs more than a second forward pass does.
 FEWEST_ROWS_TO_KEEP = 8
 ROWS_AT_ONCE = 64
+MOST_CHANNELS_TO_UNROLL = 4
 # About 1,200 Atari observations. Their activations take seven times as much.
 MAX_KEPT_PIXELS = 2**25
 
@@ -112,10 +114,29 @@ class _Cnn:
         return self._convolve(pixels) if len(pixels) <= rows else th.cat([*map(self._convolve, pixels.split(rows))])
 
     def _convolve(self, pixels: th.Tensor) -> th.Tensor:
-        maps = pixels.contiguous(memory_format=th.channels_last).to(th.float32, copy=True).div_(255)
+        maps = _channels_last(pixels).div_(255)
         for layer in self._extractor.cnn:
             maps = maps.relu_() if type(layer) is nn.ReLU else layer(maps)
         return maps
+
+
+def _channels_last(pixels: th.Tensor) -> th.Tensor:
+    """A float copy in the layout that oneDNN convolves fastest. torch takes seven times as long to reorder it."""
+    rows, channels, height, width = pixels.shape
+    if pixels.dtype != th.uint8 or not pixels.is_contiguous() or channels > MOST_CHANNELS_TO_UNROLL:
+        return pixels.contiguous(memory_format=th.channels_last).to(th.float32, copy=True)
+    images = th.empty((rows, height, width, channels), dtype=th.float32)
+    _interleave(pixels.numpy().reshape(rows, channels, -1), (0,) * channels, images.numpy().reshape(rows, -1))
+    return images.permute(0, 3, 1, 2)
+
+
+@lean_kernel
+def _interleave(planes: np.ndarray, one_per_channel: tuple[int, ...], out: np.ndarray) -> None:
+    channels = len(one_per_channel)  # A tuple's length is known when compiling, so the inner loop becomes SIMD.
+    for row in range(len(planes)):
+        for j in range(planes.shape[2]):
+            for c in range(channels):
+                out[row, j * channels + c] = planes[row, c, j]
 
 
 def _linear(inputs: th.Tensor, layer: nn.Linear) -> th.Tensor:

@@ -14,7 +14,8 @@ from tests.stock import Hooks, weights_of
 from tests.toy_envs import copies
 
 IMAGE = spaces.Box(0, 255, (1, 44, 52), np.uint8)
-MIXED = spaces.Dict({"front": IMAGE, "gear": spaces.Discrete(3), "rear": IMAGE, "speed": spaces.Box(-1, 1, (2,))})
+COLOUR = spaces.Box(0, 255, (3, 40, 36), np.uint8)
+MIXED = spaces.Dict({"front": IMAGE, "gear": spaces.Discrete(3), "rear": COLOUR, "speed": spaces.Box(-1, 1, (2,))})
 N_ENVS, N_STEPS = nature_cnn.FEWEST_ROWS_TO_KEEP, 3
 
 
@@ -62,6 +63,16 @@ def test_features_and_gradients_are_sb3s(space, rows, n_envs):
     direction = th.randn_like(actual)
     gradients = [th.autograd.grad(outputs, parameters, direction) for outputs in (actual, expected)]
     th.testing.assert_close(*gradients, atol=1e-3, rtol=1e-3)
+
+
+@pytest.mark.parametrize("channels", [1, 4, nature_cnn.MOST_CHANNELS_TO_UNROLL + 1])
+@pytest.mark.parametrize("layout", [th.contiguous_format, th.channels_last], ids=["planes", "interleaved"])
+@pytest.mark.parametrize("dtype", [th.uint8, th.float32], ids=str)
+def test_any_layout_of_pixels_becomes_a_copy_with_the_same_numbers(channels, layout, dtype):
+    pixels = th.randint(256, (2, channels, 5, 7)).to(dtype).contiguous(memory_format=layout)
+    images = nature_cnn._channels_last(pixels)
+    assert th.equal(images, pixels.float()) and images.data_ptr() != pixels.data_ptr()
+    assert images.is_contiguous(memory_format=th.channels_last)
 
 
 @pytest.mark.parametrize("lstm", ["", "Lstm"])
