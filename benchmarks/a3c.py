@@ -19,17 +19,15 @@ from benchmarks import harness
 from sb3_a2c_variants import A3C, A2CVariant
 
 cartpole = partial(gym.make, "CartPole-v1")
+MEBIBYTE = bytes(2**20)
 
 
 class OutsideTheGil(gym.Wrapper):
     """Each step keeps a core busy for about half a millisecond in C, as a simulator would."""
 
     def step(self, action):
-        hashlib.sha256(bytes_to_hash).digest()
+        hashlib.sha256(MEBIBYTE).digest()
         return self.env.step(action)
-
-
-bytes_to_hash = bytes(2**20)
 
 
 class Uneven(gym.Wrapper):

@@ -66,7 +66,7 @@ def corner(observations=None, actions=None, n_envs=8, policy="MlpPolicy", vec_en
 
 USUAL = corner()
 on_torch = partial(corner, ours={"engine": "torch"})
-LARGE = {"net_arch": [1024] * 3}
+LARGE, HUGE = {"net_arch": [1024] * 3}, {"net_arch": [2048] * 3, "ortho_init": False}
 
 TRAINING = {
     "1 environment, rollouts of 1": corner(n_envs=1, n_steps=1),
@@ -83,6 +83,7 @@ TRAINING = {
     ),
     "1024 x 3, 1 environment": corner(n_envs=1, policy_kwargs=LARGE),
     "1024 x 3, 64 environments": corner(n_envs=64, policy_kwargs=LARGE),
+    "2048 x 3, 4 environments": corner(n_envs=4, policy_kwargs=HUGE),
     "Adam": corner(use_rms_prop=False),
     "SGD": corner(policy_kwargs={"optimizer_class": th.optim.SGD}),
     "2,000 numbers observed": corner(box(2000)),
@@ -106,7 +107,7 @@ TRAINING = {
     "a policy with its own forward": corner(policy=OwnForward),
     "torch engine, rollouts of 1": on_torch(n_envs=1, n_steps=1),
     "torch engine, 1,024 environments": on_torch(n_envs=1024),
-    "torch engine, 2048 x 3, 4 environments": on_torch(n_envs=4, policy_kwargs={"net_arch": [2048] * 3}),
+    "torch engine, 2048 x 3, 4 environments": on_torch(n_envs=4, policy_kwargs=HUGE),
 }
 
 
@@ -124,6 +125,7 @@ def training(make_model, algorithm):
 
 
 def a3c_or_stock(algorithm, make_model, callback=None, **settings):
+    """On our side, ``A3C`` shares out the environments that stock steps together."""
     if algorithm is A2C:
         return training(make_model, A2C)
     return {algorithm.__name__: harness.learner(make_model(A3C, n_workers=2, **settings), callback=callback)}

@@ -1,6 +1,6 @@
 """How often the report's 95% intervals hold the truth, and how often it calls two equal variants different.
 
-python benchmarks/interval_coverage.py [--trials 2000] [--seeds 3 5 10 20]
+python -m benchmarks.interval_coverage [--trials 2000] [--seeds 3 5 10 20]
 """
 
 import argparse

@@ -1,7 +1,7 @@
 """What a second core gives a study, and how long a report on many runs takes.
 
-python benchmarks/study_speed.py cores [--seeds 12]
-python benchmarks/study_speed.py report [--runs 2000]
+python -m benchmarks.study_speed cores [--seeds 12]
+python -m benchmarks.study_speed report [--runs 2000]
 """
 
 import argparse

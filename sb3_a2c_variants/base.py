@@ -77,9 +77,11 @@ class VariantBase(OnPolicyAlgorithm):
     # Where an A3C worker's environments begin among all of them, for error messages.
     _first_env_index = 0
 
+    # Set by load() while SB3 builds the model, whose first weights will be overwritten.
+    _awaits_weights = False
+
     # Where the model is in its life. A rollout and its update lie outside "between updates", and what must not
     # happen there, such as a checkpoint, is postponed.
-    _awaits_weights = False
     _is_set_up = False
     _is_learning = False
     _is_between_updates = True
@@ -160,7 +162,9 @@ class VariantBase(OnPolicyAlgorithm):
         if self._tuner is None or arguments.initial_auto_coefficient(self.ent_coef) is None:
             self._restart_tuner()
         refuse_impossible_mix(self)  # type: ignore[arg-type]
-        if not self._awaits_weights:  # Loading the optimizer's state would undo an engine's work.
+        if self._awaits_weights:  # Only the checks: loading the optimizer's state would undo an engine's work.
+            choose_engine(self.policy, self.engine, self.use_masking)
+        else:
             self._choose_engine()
         self._is_set_up = True
 
@@ -198,7 +202,9 @@ class VariantBase(OnPolicyAlgorithm):
 
     def _choose_engine(self) -> None:
         earlier = vars(self).get("_engine")
-        self._engine, reason = choose_engine(self.policy, self.engine, self.use_masking)
+        build, reason = choose_engine(self.policy, self.engine, self.use_masking)
+        with th.inference_mode(False):  # A first predict() may run in it, and its tensors could never be trained.
+            self._engine = build()
         if self.verbose >= 1 and type(earlier) is not type(self._engine):
             print(f"Using the {self._engine.name} engine" + (f", because {reason}" if reason else ""))
 

@@ -16,7 +16,7 @@ from numba.core import event
 # NumPy makes an array of these a little sooner than one of np.float32, which counts at each step.
 FLOAT32, INT64 = np.dtype(np.float32), np.dtype(np.int64)
 
-# Weights. With fewer, handing the GIL to another thread takes longer than a pass over them.
+# With fewer weights, handing the GIL to another thread takes longer than a pass over them.
 RELEASE_GIL_FROM = 400_000
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -55,14 +55,19 @@ lean_kernel = partial(kernel, allocates=False)
 lean_subkernel = partial(subkernel, allocates=False)
 
 
+def is_large(weights: int) -> bool:
+    return weights >= RELEASE_GIL_FROM
+
+
 def sized_for(weights: int, lean: Function) -> Function:
     """The lean kernel or, for a network of many weights, a twin that lets A3C's other threads run meanwhile."""
-    return lean if weights < RELEASE_GIL_FROM else _twin(lean)
+    return _twin(lean) if is_large(weights) else lean
 
 
 @cache
 def _twin(lean: Any) -> Any:
-    function = FunctionType(lean.py_func.__code__, lean.py_func.__globals__)
+    plain = lean.py_func
+    function = FunctionType(plain.__code__, plain.__globals__, None, plain.__defaults__, plain.__closure__)
     function.__qualname__ += "_nogil"
     return lean_kernel(function, holds_gil=False)
 

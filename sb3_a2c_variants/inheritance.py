@@ -3,8 +3,19 @@
 from functools import cache
 from typing import Any
 
+from torch import nn
+
 # Where a torch module keeps the functions that are hooked to it.
-HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+
+
+def has_hook(module: nn.Module) -> bool:
+    return any(getattr(module, hooks) for hooks in _HOOKS)
+
+
+def has_global_hook() -> bool:
+    """Whether one is registered for all torch modules."""
+    return any(getattr(nn.modules.module, f"_global{hooks}") for hooks in _HOOKS)
 
 
 def own_method(instance: Any, stock: type, *names: str) -> str | None:

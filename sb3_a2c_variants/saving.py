@@ -167,8 +167,6 @@ class Saveable(VariantBase):
         model = super().load(archive.content, None, device, attributes | {OUR_KEY: None}, print_system_info, **others)
         vars(model).pop(OUR_KEY, None)
         del model._awaits_weights
-        if model.engine == "numba" or model.use_masking:  # These can be refused; otherwise first use will choose.
-            model._choose_engine()
         model._vec_normalize_env = model._vec_normalize_env or made_usable(normalization)
         if model.ep_info_buffer is not None and model.ep_success_buffer is not None:
             model.ep_info_buffer = deque(model.ep_info_buffer, int(model._stats_window_size))

@@ -1,4 +1,4 @@
-"""One update's gradient, top to bottom: a fresh forward pass, the objective, and the backward pass."""
+"""One update's gradient, top to bottom: a forward pass, the objective, and the backward pass."""
 
 from dataclasses import dataclass
 from typing import TYPE_CHECKING

@@ -34,8 +34,8 @@ class A3C(A2CVariant):
 
     :param env: An id; a function that makes an environment or a ``VecEnv``, or a list with one for each worker;
         one environment, copied for each worker; or a ``VecEnv``, shared out among them.
-    :param n_workers: By default one for each environment of a ``VecEnv`` or function of a list, else 4,
-        and never more processes than cores.
+    :param n_workers: By default one for each environment of a ``VecEnv`` or function of a list. Otherwise 4,
+        or with processes one for each core if that is fewer.
     :param backend: ``"thread"``, or ``"process"`` for environments that spend their time in Python.
     :param vtrace: Compute each gradient on the newest weights, and correct for the older ones that acted.
     :param max_worker_restarts: How often in one ``learn()`` each worker may get a new environment for one that failed.

@@ -1,5 +1,8 @@
 """The engines, and the choice between them."""
 
+from collections.abc import Callable
+from functools import partial
+
 from sb3_contrib.common.recurrent.policies import RecurrentActorCriticPolicy
 from stable_baselines3.common.policies import ActorCriticPolicy
 
@@ -27,10 +30,10 @@ BYPASSED = (
 BYPASSED_IF_RECURRENT = ("predict_values", "_process_sequence")
 
 
-def choose_engine(policy: ActorCriticPolicy, wanted: str, masking: bool) -> tuple[Engine, str | None]:
+def choose_engine(policy: ActorCriticPolicy, wanted: str, masking: bool) -> tuple[Callable[[], Engine], str | None]:
     """
     :param wanted: The model's ``engine`` argument.
-    :return: The engine and, if ``"auto"`` did not choose Numba, the reason.
+    :return: A function that builds the engine and, if ``"auto"`` did not choose Numba, the reason.
     """
     recurrent = isinstance(policy, RecurrentActorCriticPolicy)
     distribution = distribution_of(policy)
@@ -44,10 +47,10 @@ def choose_engine(policy: ActorCriticPolicy, wanted: str, masking: bool) -> tupl
                 f"{'Recurrent policies' if recurrent else 'Action masks'} need SB3's own way from the networks to an "
                 f"action, but {custom}. Put your changes in a features extractor or an mlp_extractor instead."
             )
-        return CustomPolicyEngine(policy), reason
+        return partial(CustomPolicyEngine, policy), reason
     if wanted != "torch" and not reason:
-        return NumbaEngine(policy, distribution), None
-    return (RecurrentEngine if recurrent else TorchEngine)(policy, distribution), reason
+        return partial(NumbaEngine, policy, distribution), None
+    return partial(RecurrentEngine if recurrent else TorchEngine, policy, distribution), reason
 
 
 def _why_custom(policy: ActorCriticPolicy, recurrent: bool) -> str | None:

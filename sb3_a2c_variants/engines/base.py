@@ -42,7 +42,7 @@ class Batch(NamedTuple):
 
 class Evaluation(NamedTuple):
     """
-    A fresh forward pass, as flat float32 arrays.
+    A forward pass with the present weights, as flat float32 arrays.
 
     :param values: Those of the samples, then those of the tails.
     :param backward: Takes the loss's derivatives by the three arrays, and leaves its gradient with the optimizer.
@@ -55,7 +55,7 @@ class Evaluation(NamedTuple):
 
 
 class Engine(ABC):
-    """It keeps nothing of a run, so a new one can take over whenever the policy has been changed under it."""
+    """It keeps nothing that a run needs, so a new one can take over whenever the policy has been changed under it."""
 
     name: ClassVar[str]
 

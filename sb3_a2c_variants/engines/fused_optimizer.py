@@ -9,7 +9,7 @@ from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.sb2_compat.rmsprop_tf_like import RMSpropTFLike
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
-from sb3_a2c_variants.compiled import RELEASE_GIL_FROM, lean_kernel, lean_subkernel, sized_for
+from sb3_a2c_variants.compiled import is_large, lean_kernel, lean_subkernel, sized_for
 from sb3_a2c_variants.engines.optimizer import Optimizer
 from sb3_a2c_variants.engines.watch import Watch
 
@@ -70,7 +70,7 @@ class FusedOptimizer(Optimizer):
         self._tables[1] = self._rule.first_average
         self._bytes = self._state.data.cast("B")
         self.weights, self.gradients = self._tables[0], _aligned_zeros(size)
-        self._step, self._is_large = sized_for(size, _step), size >= RELEASE_GIL_FROM
+        self._step, self._is_large = sized_for(size, _step), is_large(size)
         self._own_roles = np.full(len(self.parameters), ACTOR, np.int64)
         self._roles = self._own_roles.copy()
         self._gradient_views = [self._view(self.gradients, index) for index in range(len(self.parameters))]

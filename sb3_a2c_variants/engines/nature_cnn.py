@@ -1,5 +1,6 @@
 """SB3's preprocessing and ``NatureCNN``, arranged for the CPU. The numbers are the same up to rounding."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -10,16 +11,21 @@ from stable_baselines3.common.torch_layers import CombinedExtractor, NatureCNN
 from torch import nn
 
 from sb3_a2c_variants.compiled import lean_kernel
-from sb3_a2c_variants.inheritance import HOOKS, own_method, replaces_method
+from sb3_a2c_variants.inheritance import has_global_hook, has_hook, own_method, replaces_method
 from sb3_a2c_variants.spaces import parts
 
 LAYERS = [nn.Conv2d, nn.ReLU] * 3 + [nn.Flatten, nn.Linear, nn.ReLU]
-# With fewer environments, a backward pass for each step costs more than a second forward pass does.
-FEWEST_ROWS_TO_KEEP = 8
-ROWS_AT_ONCE = 64
-MOST_CHANNELS_TO_UNROLL = 4
+# With fewer, a backward pass for each step costs more than a second forward pass does.
+FEWEST_ENVS_TO_KEEP = 8
 # About 1,200 Atari observations. Their activations take seven times as much.
 MAX_KEPT_PIXELS = 2**25
+# A piece this small stays in the processor's cache, and its memory is used again by the next.
+ROWS_AT_ONCE = 64
+# With many more, torch reorders them faster than the kernel does.
+MOST_CHANNELS_TO_UNROLL = 4
+
+Convolve = Callable[["Convolutions", th.Tensor], th.Tensor]
+"""One of the public methods of :class:`Convolutions`."""
 
 
 def has_plain_nature_cnn(policy: ActorCriticPolicy) -> bool:
@@ -30,7 +36,8 @@ def has_plain_nature_cnn(policy: ActorCriticPolicy) -> bool:
         and policy.normalize_images
         and policy.device.type == "cpu"
         and not own_method(policy, ActorCriticPolicy, "extract_features")
-        and not any(replaces_method(each) or any(getattr(each, hooks) for hooks in HOOKS) for each in modules)
+        and not any(replaces_method(each) or has_hook(each) for each in modules)
+        and not has_global_hook()
         and bool(_plain_cnns(policy))
     )
 
@@ -55,67 +62,67 @@ class NatureFeatures:
 
     def __init__(self, policy: ActorCriticPolicy) -> None:
         self._policy: Any = policy
-        self._cnns = {key: _Cnn(extractor) for key, extractor in _plain_cnns(policy).items()}
+        self._cnns = {key: (Convolutions(each.cnn), each.linear[0]) for key, each in _plain_cnns(policy).items()}
 
-    def __call__(self, inputs: Any, n_envs: int = 0) -> th.Tensor:
-        """:param n_envs: Given if ``inputs`` are a rollout's: one step of it without autograd, or all of it with."""
+    def __call__(self, inputs: Any, convolve: Convolve) -> th.Tensor:
         if None in self._cnns:
-            return self._cnns[None](inputs, n_envs)
+            return self._of_images(None, inputs, convolve)
         features = [
-            self._cnns[key](inputs[key], n_envs)
+            self._of_images(key, inputs[key], convolve)
             if key in self._cnns
             else extractor(preprocess_obs(inputs[key], self._policy.observation_space[key]))
             for key, extractor in self._policy.features_extractor.extractors.items()
         ]
         return th.cat(features, dim=1)
 
+    def _of_images(self, key: str | None, pixels: th.Tensor, convolve: Convolve) -> th.Tensor:
+        convolutions, linear = self._cnns[key]
+        return _linear(convolve(convolutions, pixels), linear).relu_()
 
-class _Cnn:
-    """Keeps the convolutions of acting with their graph. The update takes them if its pixels and weights are theirs."""
 
-    def __init__(self, extractor: Any) -> None:
-        self._extractor, self._parameters = extractor, list(extractor.cnn.parameters())
-        self._pixels: list[np.ndarray] = []
-        self._maps: list[th.Tensor] = []
-        self._weights: list[tuple[int, bytes]] = []
+class Convolutions:
+    """Acting keeps its results with their graph. The update takes them if its pixels and filters are theirs."""
 
-    def __call__(self, pixels: th.Tensor, n_envs: int) -> th.Tensor:
-        if n_envs < FEWEST_ROWS_TO_KEEP:
-            maps = self._in_pieces(pixels, ROWS_AT_ONCE)
-        else:
-            self._drop_if_outdated()
-            maps = self._for_update(pixels, n_envs) if th.is_grad_enabled() else self._for_acting(pixels)
-        return _linear(maps, self._extractor.linear[0]).relu_()
+    def __init__(self, layers: nn.Sequential) -> None:
+        self._layers, self._parameters = layers, list(layers.parameters())
+        self._kept: list[tuple[np.ndarray, th.Tensor]] = []
+        self._filters: list[tuple[int, bool, bytes]] = []
+        self._rollout_fits = True
 
-    def _for_acting(self, pixels: th.Tensor) -> th.Tensor:
-        if (len(self._maps) + 1) * pixels.numel() > MAX_KEPT_PIXELS:
+    def afresh(self, pixels: th.Tensor, rows: int = ROWS_AT_ONCE) -> th.Tensor:
+        return self._convolve(pixels) if len(pixels) <= rows else th.cat([*map(self._convolve, pixels.split(rows))])
+
+    def for_acting(self, pixels: th.Tensor) -> th.Tensor:
+        if (len(self._kept) + 1) * pixels.numel() > MAX_KEPT_PIXELS:
+            self._kept, self._rollout_fits = [], False
+        if len(pixels) < FEWEST_ENVS_TO_KEEP or not self._rollout_fits or th.is_inference_mode_enabled():
             return self._convolve(pixels)
+        self._drop_if_outdated()
         with th.enable_grad():
             maps = self._convolve(pixels)
-        self._pixels, self._maps = [*self._pixels, pixels.numpy().copy()], [*self._maps, maps]
+        self._kept.append((pixels.numpy().copy(), maps))
         return maps.detach()
 
-    def _for_update(self, pixels: th.Tensor, n_envs: int) -> th.Tensor:
-        steps, seen, maps = pixels.split(n_envs), self._pixels, self._maps
-        self._pixels, self._maps = [], []
-        if len(seen) == len(steps) and all(map(np.array_equal, seen, map(th.Tensor.numpy, steps))):
-            return th.cat(maps)
-        # Step by step, as in acting, so that a resumed run rounds as the unbroken one does.
-        return self._in_pieces(pixels, n_envs)
+    def for_update(self, pixels: th.Tensor, n_envs: int) -> th.Tensor:
+        if n_envs < FEWEST_ENVS_TO_KEEP:
+            return self.afresh(pixels)
+        self._drop_if_outdated()
+        steps = [step.numpy() for step in pixels.split(n_envs)]
+        is_kept = len(self._kept) == len(steps) and all(map(np.array_equal, (seen for seen, _ in self._kept), steps))
+        maps = [each for _, each in self._kept] if is_kept else []
+        self._kept, self._rollout_fits = [], pixels.numel() <= MAX_KEPT_PIXELS
+        # Afresh too it goes step by step, so that a resumed run rounds as the unbroken one does.
+        return th.cat(maps) if is_kept else self.afresh(pixels, n_envs)
 
     def _drop_if_outdated(self) -> None:
         # Autograd refuses weights that torch has written to, even the same numbers; other writers leave no mark.
-        weights = [(each._version, each.detach().numpy().tobytes()) for each in self._parameters]
-        if weights != self._weights:
-            self._pixels, self._maps, self._weights = [], [], weights
-
-    def _in_pieces(self, pixels: th.Tensor, rows: int) -> th.Tensor:
-        """A piece's activations stay in the processor's cache, and its memory is used again by the next."""
-        return self._convolve(pixels) if len(pixels) <= rows else th.cat([*map(self._convolve, pixels.split(rows))])
+        filters = [(each._version, each.requires_grad, each.detach().numpy().tobytes()) for each in self._parameters]
+        if filters != self._filters:
+            self._kept, self._filters = [], filters
 
     def _convolve(self, pixels: th.Tensor) -> th.Tensor:
         maps = _channels_last(pixels).div_(255)
-        for layer in self._extractor.cnn:
+        for layer in self._layers:
             maps = maps.relu_() if type(layer) is nn.ReLU else layer(maps)
         return maps
 

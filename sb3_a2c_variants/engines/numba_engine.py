@@ -7,7 +7,6 @@ import numpy as np
 from stable_baselines3.common.policies import ActorCriticPolicy, MultiInputActorCriticPolicy
 from stable_baselines3.common.torch_layers import CombinedExtractor, FlattenExtractor, MlpExtractor
 from torch import nn
-from torch.nn.modules import module as torch_module
 
 from sb3_a2c_variants.blas import blas
 from sb3_a2c_variants.compiled import FLOAT32
@@ -17,7 +16,7 @@ from sb3_a2c_variants.engines.distributions import Distribution, Head
 from sb3_a2c_variants.engines.features import feature_encoder
 from sb3_a2c_variants.engines.fused_optimizer import FusedOptimizer, why_not_fused
 from sb3_a2c_variants.engines.mlp import ActingPass, Mlp
-from sb3_a2c_variants.inheritance import HOOKS, replaces_method
+from sb3_a2c_variants.inheritance import has_global_hook, has_hook, replaces_method
 from sb3_a2c_variants.spaces import Observations
 
 POLICIES = (ActorCriticPolicy, MultiInputActorCriticPolicy)
@@ -127,10 +126,10 @@ def _why_not_towers(policy: ActorCriticPolicy) -> str | None:
 
 
 def _why_not_untouched(policy: ActorCriticPolicy) -> str | None:
-    if any(getattr(torch_module, f"_global{hooks}") for hooks in HOOKS):
+    if has_global_hook():
         return "a hook is registered for all torch modules"
     for name, module in policy.named_modules():
-        if any(getattr(module, hooks) for hooks in HOOKS):
+        if has_hook(module):
             return f"{name or 'the policy'} has a hook"
         if replaces_method(module):
             return f"a method of {name or 'the policy'} has been replaced"

@@ -66,10 +66,11 @@ class RecurrentEngine(TorchEngine):
 
     def _unroll(self, batch: Batch) -> tuple[th.Tensor, th.Tensor, th.Tensor]:
         policy, samples, memory = self.policy, len(batch.actions), batch.first_memory
-        # The tails go first, since they leave the policy in evaluation mode.
-        tail_features = [self._features(self._inputs(batch.tails.observations))[1]] if batch.tails else []
+        # The rollout goes first, as it does where its convolutions are kept: the order decides how gradients round.
         actor_features, critic_features = self._rollout_features(batch)
-        critic_features = th.cat([critic_features, *tail_features]) if batch.tails else critic_features
+        if batch.tails:
+            critic_features = th.cat([critic_features, self._features(self._inputs(batch.tails.observations))[1]])
+            policy.set_training_mode(True)
         pieces = cut_into_pieces(batch.episode_starts, batch.tails)
         if policy.shared_lstm:
             latent = self._sequences(policy.lstm_actor, critic_features, memory[ACTOR], pieces)

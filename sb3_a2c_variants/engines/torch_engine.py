@@ -1,6 +1,7 @@
 """Every other policy, on any device: torch runs the networks, and nothing else where that can be avoided."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -9,10 +10,10 @@ from stable_baselines3.common.policies import ActorCriticPolicy
 
 from sb3_a2c_variants.engines.base import Batch, Engine, Evaluation, Memory, NetworkEngine, NetworkOutputs
 from sb3_a2c_variants.engines.distributions import Distribution, Head
-from sb3_a2c_variants.engines.nature_cnn import NatureFeatures, has_plain_nature_cnn
+from sb3_a2c_variants.engines.nature_cnn import Convolutions, Convolve, NatureFeatures, has_plain_nature_cnn
 from sb3_a2c_variants.engines.noise import Noise
 from sb3_a2c_variants.inheritance import own_method
-from sb3_a2c_variants.spaces import Observations, count_rows, map_parts, policy_input
+from sb3_a2c_variants.spaces import Observations, map_parts, policy_input
 
 
 def to_array(tensor: th.Tensor) -> np.ndarray:
@@ -109,15 +110,16 @@ class TorchEngine(AutogradEngine, NetworkEngine):
         return outputs, latent, values
 
     def _step_features(self, observations: Observations) -> tuple[Any, Any]:
-        return self._features(self._inputs(observations), count_rows(observations))
+        return self._features(self._inputs(observations), Convolutions.for_acting)
 
     def _rollout_features(self, batch: Batch) -> tuple[Any, Any]:
-        return self._features(self._inputs(batch.observations, training=True), batch.episode_starts.shape[1])
+        convolve = partial(Convolutions.for_update, n_envs=batch.episode_starts.shape[1])
+        return self._features(self._inputs(batch.observations, training=True), convolve)
 
-    def _features(self, inputs: Any, n_envs: int = 0) -> tuple[Any, Any]:
+    def _features(self, inputs: Any, convolve: Convolve = Convolutions.afresh) -> tuple[Any, Any]:
         """The actor's features and the critic's."""
         if self._nature:
-            shared = self._nature(inputs, n_envs)
+            shared = self._nature(inputs, convolve)
             return shared, shared
         features: Any = self.policy.extract_features(inputs)
         return (features, features) if self.policy.share_features_extractor else features

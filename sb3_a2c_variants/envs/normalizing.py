@@ -12,6 +12,7 @@ from stable_baselines3.common.vec_env import VecNormalize
 from sb3_a2c_variants.compiled import lean_kernel
 from sb3_a2c_variants.envs.checks import Step
 from sb3_a2c_variants.inheritance import replaces_method
+from sb3_a2c_variants.spaces import map_parts
 
 
 def is_plain(env: VecNormalize) -> bool:
@@ -30,6 +31,8 @@ def normalize(env: VecNormalize, step: Step) -> Step:
     env.old_obs, env.old_reward = observations, rewards
     if env.norm_obs:
         observations = _scaled(env, env.obs_rms, observations, env.training, True, env.clip_obs)  # type: ignore[arg-type]
+    else:  # A wrapper above may edit them in place, and one below may have kept them.
+        observations = map_parts(np.copy, observations)
     if env.training:
         env.returns = env.returns * env.gamma + rewards
         _update(env.ret_rms, env.returns.reshape(-1, 1))

@@ -83,8 +83,8 @@ class _DummyLoop:
         self._shapes = {key: part.shape for key, part in self._parts.items()}
         self._shape: Any = self._shapes.get(None)
         self._is_dict, self._is_float32 = self._shape is None, env.observation_space.dtype == np.float32
-        is_whole = not self._is_dict and self._parts[None].dtype.kind in "iub"
-        self._has_quick_check = self._is_float32 or is_whole
+        is_integer = not self._is_dict and self._parts[None].dtype.kind in "iub"
+        self._has_quick_check = self._is_float32 or is_integer
         self._scalars = (int, np.integer) if self._shape == () else ()
         # Copying is the quickest way to a small new array.
         self._no_rewards, self._no_dones = np.zeros(env.num_envs, np.float32), np.zeros(env.num_envs, bool)
@@ -110,7 +110,7 @@ class _DummyLoop:
                 observations[index] = observation
             else:
                 self._save(observations if self._is_dict else {None: observations}, index, observation)
-        floats = observations.ravel() if self._is_float32 else rewards
+        floats = observations.ravel() if self._is_float32 else rewards  # Integers need no check.
         if self._checks and (needs_full_check or not _both_finite(floats, rewards)):
             return self._checks.step((observations, rewards, dones, infos))
         return observations, rewards, dones, infos

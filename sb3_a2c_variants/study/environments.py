@@ -8,6 +8,7 @@ from typing import Any
 import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec
 from stable_baselines3.common.env_util import make_vec_env
+from stable_baselines3.common.preprocessing import is_image_space
 from stable_baselines3.common.utils import set_random_seed
 from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecEnv, VecFrameStack, VecNormalize
 
@@ -42,11 +43,12 @@ def training_env(setup: Setup, seed: int) -> VecEnv:
 
 
 def _scalable(space: gym.Space) -> dict[str, Any]:
-    """``VecNormalize``'s arguments for leaving discrete observations alone, which it would refuse."""
-    boxes = [key for key, part in parts(space).items() if isinstance(part, gym.spaces.Box)]
-    if not boxes:
-        return {"norm_obs": False}
-    return {"norm_obs_keys": boxes} if len(boxes) < len(parts(space)) else {}
+    """``VecNormalize``'s arguments for a space with discrete parts, which it would refuse to scale."""
+    boxes = {key: part for key, part in parts(space).items() if isinstance(part, gym.spaces.Box)}
+    if len(boxes) == len(parts(space)):
+        return {}
+    keys = [key for key, box in boxes.items() if not is_image_space(box)]  # scaled, an image would get no CNN
+    return {"norm_obs_keys": keys} if keys else {"norm_obs": False}
 
 
 def make_envs(setup: Setup, count: int, seed: int, vectorize: str) -> VecEnv:

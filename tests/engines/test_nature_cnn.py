@@ -1,4 +1,6 @@
 import copy
+from functools import partial
+from operator import itemgetter
 
 import gymnasium as gym
 import numpy as np
@@ -9,14 +11,15 @@ from stable_baselines3.common.envs import FakeImageEnv
 
 from sb3_a2c_variants import A2CVariant
 from sb3_a2c_variants.engines import nature_cnn
-from sb3_a2c_variants.engines.nature_cnn import NatureFeatures
+from sb3_a2c_variants.engines.nature_cnn import Convolutions, NatureFeatures
+from sb3_a2c_variants.spaces import map_parts
 from tests.stock import Hooks, weights_of
 from tests.toy_envs import copies
 
 IMAGE = spaces.Box(0, 255, (1, 44, 52), np.uint8)
 COLOUR = spaces.Box(0, 255, (3, 40, 36), np.uint8)
 MIXED = spaces.Dict({"front": IMAGE, "gear": spaces.Discrete(3), "rear": COLOUR, "speed": spaces.Box(-1, 1, (2,))})
-N_ENVS, N_STEPS = nature_cnn.FEWEST_ROWS_TO_KEEP, 3
+N_ENVS, N_STEPS = nature_cnn.FEWEST_ENVS_TO_KEEP, 3
 
 
 class Camera(gym.Env):
@@ -43,22 +46,22 @@ def camera_model(space=IMAGE, lstm="", **settings):
 @pytest.fixture
 def convolved(monkeypatch):
     """The number of images in each pass through the convolutions."""
-    rows, convolve = [], nature_cnn._Cnn._convolve
-    monkeypatch.setattr(nature_cnn._Cnn, "_convolve", lambda cnn, x: (rows.append(len(x)), convolve(cnn, x))[1])
+    rows, convolve = [], Convolutions._convolve
+    monkeypatch.setattr(Convolutions, "_convolve", lambda cnn, x: (rows.append(len(x)), convolve(cnn, x))[1])
     return rows
 
 
 @pytest.mark.parametrize("space", [IMAGE, MIXED], ids=["image", "dict"])
-@pytest.mark.parametrize(("rows", "n_envs"), [(5, 0), (70, 1), (3 * N_ENVS, N_ENVS)])
+@pytest.mark.parametrize(("rows", "n_envs"), [(5, 5), (70, 35), (70, 2), (3 * N_ENVS, N_ENVS)])
 def test_features_and_gradients_are_sb3s(space, rows, n_envs):
     policy = camera_model(space).policy
     features, parameters = NatureFeatures(policy), list(policy.features_extractor.parameters())
     inputs = policy.obs_to_tensor(gym.vector.utils.batch_space(space, rows).sample())[0]
     with th.no_grad():
-        for start in range(0, rows, n_envs or rows):
-            step = slice(start, start + (n_envs or rows))
-            features(inputs[step] if space is IMAGE else {key: part[step] for key, part in inputs.items()}, n_envs)
-    actual, expected = features(inputs, n_envs), policy.extract_features(inputs)
+        for start in range(0, rows, n_envs):
+            features(map_parts(itemgetter(slice(start, start + n_envs)), inputs), Convolutions.for_acting)
+    actual = features(inputs, partial(Convolutions.for_update, n_envs=n_envs))
+    expected = policy.extract_features(inputs)
     th.testing.assert_close(actual, expected, atol=1e-4, rtol=1e-4)
     direction = th.randn_like(actual)
     gradients = [th.autograd.grad(outputs, parameters, direction) for outputs in (actual, expected)]
@@ -106,7 +109,11 @@ def flip_the_filters_for_one_step(model):
         first_filters(model).data.neg_()
 
 
-@pytest.mark.parametrize("settings", [{}, {"stop_gradient": False}], ids=str)
+def freeze_until_the_last_step(model):
+    model.policy.features_extractor.requires_grad_(model.rollout_buffer.pos == N_STEPS - 1)
+
+
+@pytest.mark.parametrize("settings", [{}, {"stop_gradient": False}, {"stop_gradient": False, "lstm": "Lstm"}], ids=str)
 @pytest.mark.parametrize(
     ("hook", "edit"),
     [
@@ -115,6 +122,7 @@ def flip_the_filters_for_one_step(model):
         ("rollout_end", double_the_filters),
         ("step", rewrite_the_weights),
         ("step", flip_the_filters_for_one_step),
+        ("step", freeze_until_the_last_step),
     ],
 )
 def test_keeping_the_convolutions_changes_no_bit_whatever_a_callback_does(hook, edit, settings, monkeypatch):
@@ -129,8 +137,34 @@ def test_keeping_the_convolutions_changes_no_bit_whatever_a_callback_does(hook, 
 
 def test_a_rollout_past_the_limit_is_convolved_again(convolved, monkeypatch):
     monkeypatch.setattr(nature_cnn, "MAX_KEPT_PIXELS", (N_STEPS - 1) * N_ENVS * np.prod(IMAGE.shape))
-    camera_model().learn(1)
-    assert convolved == [N_ENVS] * (2 * N_STEPS + 1)
+    held, model = [], camera_model()
+    kept = Hooks(step=lambda _: held.append(len(model._engine._nature._cnns[None][0]._kept)))
+    model.learn(2 * N_ENVS * N_STEPS, kept)
+    assert convolved == [N_ENVS] * 2 * (2 * N_STEPS + 1)
+    assert held == [1, 2, 0, 0, 0, 0]
+
+
+def test_acting_in_inference_mode_trains_the_same_filters():
+    model = camera_model()
+    model.collect_rollouts = th.inference_mode()(model.collect_rollouts)
+    assert th.equal(weights_of(model.learn(1)), weights_of(camera_model().learn(1)))
+
+
+def test_a_model_that_first_predicts_in_inference_mode_can_train(tmp_path):
+    model = camera_model()
+    model.save(tmp_path / "model")
+    loaded = A2CVariant.load(tmp_path / "model")
+    with th.inference_mode():
+        loaded.predict(IMAGE.sample())
+    loaded.set_env(model.env)
+    assert not th.equal(first_filters(loaded.learn(1)), first_filters(model))
+
+
+def test_a_hook_on_all_modules_sees_the_extractor():
+    model, seen = camera_model(MIXED), set()
+    with th.nn.modules.module.register_module_forward_hook(lambda module, *_: seen.add(type(module).__name__)):
+        model.predict(MIXED.sample())
+    assert {"CombinedExtractor", "NatureCNN", "ReLU"} <= seen
 
 
 @pytest.mark.parametrize("part", ["", "cnn.1", "linear", "linear.0"])

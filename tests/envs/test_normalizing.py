@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from stable_baselines3.common.vec_env import VecNormalize
+from stable_baselines3.common.vec_env import VecEnvWrapper, VecFrameStack, VecNormalize
 
 from sb3_a2c_variants.envs.stepping import Stepper
 from tests.envs.test_stepping import assert_close, assert_steps_as_sb3
@@ -56,6 +56,19 @@ def test_options_and_statistics_may_be_changed_on_the_way():
             env.obs_rms = env.obs_rms.copy()
 
     assert_steps_as_sb3(lambda: VecNormalize(diaries()), change)
+
+
+def test_observations_that_are_not_scaled_are_still_copied():
+    class Halving(VecEnvWrapper):
+        def reset(self):
+            return self.venv.reset()
+
+        def step_wait(self):
+            observations, *rest = self.venv.step_wait()
+            observations *= 0.5
+            return observations, *rest
+
+    assert_steps_as_sb3(lambda: Halving(VecNormalize(VecFrameStack(diaries(), 3), norm_obs=False)))
 
 
 def triple(rewards):

@@ -4,9 +4,11 @@ import time
 
 import numpy as np
 import pytest
+from gymnasium import spaces
 
 from sb3_a2c_variants.study import Study, StudyError, make_model, recorder, training
 from tests.study.conftest import TINY, run_here, tiny_study
+from tests.toy_envs import IMAGE, Diary
 
 OURS = {"algorithm": "A2CVariant"}
 WEIGHTS = {"measures": ["./my_env.py:weight_sum"]}
@@ -85,6 +87,17 @@ def test_normalize_scales_rewards_and_only_those_observations_that_it_can(observ
     model = make_model("tests.toy_envs:Diary", normalize=True, **settings).learn(20)
     assert (model.env.norm_obs, model.env.norm_obs_keys) == (scaled, keys)
     assert model.env.ret_rms.count > 20
+
+
+class Cockpit(Diary):
+    def __init__(self):
+        super().__init__(spaces.Dict(view=IMAGE, gear=spaces.Discrete(3), speed=spaces.Box(-1, 1, (1,))))
+
+
+def test_normalize_leaves_an_image_beside_a_discrete_observation_to_its_cnn():
+    model = make_model(f"{__name__}:Cockpit", policy="MultiInputPolicy", normalize=True)
+    assert type(model.policy.features_extractor.extractors["view"]).__name__ == "NatureCNN"
+    assert model.get_vec_normalize_env().norm_obs_keys == ["speed"]
 
 
 def test_evaluation_sees_normalised_observations_and_leaves_the_statistics_alone(home, monkeypatch):
