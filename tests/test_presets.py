@@ -31,9 +31,18 @@ def test_each_preset_builds_its_model(name, env):
     assert (model.get_vec_normalize_env() is not None) == bool(settings.get("normalize"))
 
 
-def test_the_general_preset_trains_on_the_fast_engine():
-    model = make_model("Pendulum-v1", preset="continuous").learn(1)
-    assert (model.engine_name, model.num_timesteps) == ("numba", 64)
+@pytest.mark.parametrize(
+    ("name", "env"), [("continuous", "Pendulum-v1"), ("discrete", "CartPole-v1"), ("discrete", "FrozenLake-v1")]
+)
+def test_a_general_preset_trains_on_the_fast_engine(name, env):
+    settings, model = load_preset(name, env), make_model(env, preset=name).learn(1)
+    assert (model.engine_name, model.num_timesteps) == ("numba", settings["n_envs"] * settings["n_steps"])
+
+
+def test_the_discrete_preset_learns_a_task_with_discrete_observations():
+    lake = {"is_slippery": False}
+    model = make_model("FrozenLake-v1", preset="discrete", env_kwargs=lake).learn(20_000)
+    assert evaluate_policy(model, make_vec_env("FrozenLake-v1", env_kwargs=lake), 1)[0] == 1
 
 
 def test_the_fast_preset_learns_acrobot():

@@ -60,7 +60,7 @@ envs:
       ortho_init: false
       optimizer_class: Adam
       optimizer_kwargs: {betas: [0.2, 0.99]}
-  LunarLander-v3:  # not raced against stock A2C and PPO
+  LunarLander-v3:
     steps: 400_000
     n_envs: 8
     n_steps: 64
@@ -74,3 +74,18 @@ envs:
       activation_fn: ReLU
       optimizer_class: Adam
       optimizer_kwargs: {betas: [0.5, 0.99]}
+  HalfCheetah-v5:
+    steps: 100_000
+    n_envs: 12
+    n_steps: 8
+    normalize: true
+    normalize_advantage: true
+    gamma: 0.98
+    gae_lambda: 0.9
+    learning_rate: lin_4e-4
+    critic_learning_rate: lin_2.7e-3
+    max_grad_norm: 1.0
+    policy_kwargs:
+      log_std_init: -2
+      optimizer_class: Adam
+      optimizer_kwargs: {betas: [0.6, 0.99]}
