@@ -93,7 +93,7 @@ def main(wanted):
                     runners |= harness.at_each_thread_count(other, make_model)
                 else:
                     runners[other] = harness.learner(opened(make_model))
-            rates = harness.best_rates(runners, seconds=2.0, rounds=3)
+            rates = harness.best_rates(runners, seconds=2.0, rounds=3, first=2000)  # enough to warm every worker
         for other, (_, target) in others.items():
             harness.print_row(
                 name, rates["A3C"], other, rates[other], f"{rates['A3C'] / rates[other]:.2f}x", f"{target}x"

@@ -162,6 +162,7 @@ greedy = partial(predicting, deterministic=True)
 
 ROWS = {name: partial(training, make_model) for name, make_model in TRAINING.items()} | {
     "A3C, 2 threads, a callback": partial(a3c_or_stock, make_model=USUAL, callback=lambda *_: True),
+    "A3C, 2 threads, 1024 x 3": partial(a3c_or_stock, make_model=corner(policy_kwargs=LARGE)),
     "A3C, 2 threads, V-trace, 1024 x 3": partial(a3c_or_stock, make_model=corner(policy_kwargs=LARGE), vtrace=True),
     "A3C, 2 threads, image observed": partial(a3c_or_stock, make_model=TRAINING["image observed"]),
     "TensorBoard every 10 updates": with_tensorboard,
@@ -184,7 +185,9 @@ def main(wanted):
     print(harness.hardware())
     harness.print_header("corner (steps a second)", "stock", "ours", "ours / stock")
     for name in harness.chosen(ROWS, wanted):
-        rates = harness.best_rates(ROWS[name](A2C) | ROWS[name](A2CVariant), seconds=0.2, rounds=2, first=1)
+        # Each learn() of A3C begins by copying the policy for its workers, which would fill a short round.
+        seconds, first = (3, 3000) if name.startswith("A3C") else (0.2, 1)
+        rates = harness.best_rates(ROWS[name](A2C) | ROWS[name](A2CVariant), seconds, rounds=2, first=first)
         stock, ours = rates["A2C"], rates["A2CVariant"]
         harness.print_row(name, stock, ours, f"{ours / stock:.2f}x")
 

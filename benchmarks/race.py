@@ -60,11 +60,11 @@ def draw() -> None:
     times, curves = pd.read_csv(TIMES, index_col="variant"), pd.read_csv(CURVES)
     envs = times["env"].unique()
     with matplotlib.rc_context(STYLE):
-        figure, all_axes = panels(len(envs), len(envs), height=2.4)
+        figure, all_axes = panels(len(envs), 3, height=2.1)
         for env, axes in zip(envs, all_axes, strict=True):
             draw_env(axes, curves[curves["env"] == env], times[times["env"] == env])
             axes.set_title(env)
-        all_axes[0].set_ylabel("Best score so far")
+        figure.supylabel("Best score so far", fontsize="medium")
         figure.supxlabel("Seconds of training on one core (log scale)", fontsize="medium")
         figure.legend(*all_axes[0].get_legend_handles_labels(), loc="outside upper center", ncols=len(DRAWN))
         figure.savefig(FIGURE, dpi=150)

@@ -15,8 +15,8 @@ from sb3_a2c_variants.inheritance import has_global_hook, has_hook, own_method, 
 from sb3_a2c_variants.spaces import parts
 
 LAYERS = [nn.Conv2d, nn.ReLU] * 3 + [nn.Flatten, nn.Linear, nn.ReLU]
-# With fewer, a backward pass for each step costs more than a second forward pass does.
-FEWEST_ENVS_TO_KEEP = 8
+# In a step: 8 Atari observations. With fewer, a backward pass for each step costs more than a second forward pass.
+FEWEST_PIXELS_TO_KEEP = 200_000
 # About 1,200 Atari observations. Their activations take seven times as much.
 MAX_KEPT_PIXELS = 2**25
 # A piece this small stays in the processor's cache, and its memory is used again by the next.
@@ -95,7 +95,7 @@ class Convolutions:
     def for_acting(self, pixels: th.Tensor) -> th.Tensor:
         if (len(self._kept) + 1) * pixels.numel() > MAX_KEPT_PIXELS:
             self._kept, self._rollout_fits = [], False
-        if len(pixels) < FEWEST_ENVS_TO_KEEP or not self._rollout_fits or th.is_inference_mode_enabled():
+        if pixels.numel() < FEWEST_PIXELS_TO_KEEP or not self._rollout_fits or th.is_inference_mode_enabled():
             return self._convolve(pixels)
         self._drop_if_outdated()
         with th.enable_grad():
@@ -104,7 +104,7 @@ class Convolutions:
         return maps.detach()
 
     def for_update(self, pixels: th.Tensor, n_envs: int) -> th.Tensor:
-        if n_envs < FEWEST_ENVS_TO_KEEP:
+        if pixels[:n_envs].numel() < FEWEST_PIXELS_TO_KEEP:
             return self.afresh(pixels)
         self._drop_if_outdated()
         steps = [step.numpy() for step in pixels.split(n_envs)]

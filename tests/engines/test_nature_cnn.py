@@ -19,7 +19,7 @@ from tests.toy_envs import copies
 IMAGE = spaces.Box(0, 255, (1, 44, 52), np.uint8)
 COLOUR = spaces.Box(0, 255, (3, 40, 36), np.uint8)
 MIXED = spaces.Dict({"front": IMAGE, "gear": spaces.Discrete(3), "rear": COLOUR, "speed": spaces.Box(-1, 1, (2,))})
-N_ENVS, N_STEPS = nature_cnn.FEWEST_ENVS_TO_KEEP, 3
+N_ENVS, N_STEPS = 8, 3
 
 
 class Camera(gym.Env):
@@ -41,6 +41,11 @@ def camera_model(space=IMAGE, lstm="", **settings):
     policy = f"{'Cnn' if space is IMAGE else 'MultiInput'}{lstm}Policy"
     env = copies(lambda: Camera(space), N_ENVS)
     return A2CVariant(policy, env, n_steps=N_STEPS, seed=0, policy_kwargs={"ortho_init": False}, **settings)
+
+
+@pytest.fixture(autouse=True)
+def small_images_are_kept(monkeypatch):
+    monkeypatch.setattr(nature_cnn, "FEWEST_PIXELS_TO_KEEP", N_ENVS * np.prod(IMAGE.shape))
 
 
 @pytest.fixture
