@@ -4,11 +4,9 @@ import time
 
 import numpy as np
 import pytest
-from gymnasium import spaces
 
 from sb3_a2c_variants.study import Study, StudyError, make_model, recorder, training
 from tests.study.conftest import TINY, run_here, tiny_study
-from tests.toy_envs import IMAGE, Diary
 
 OURS = {"algorithm": "A2CVariant"}
 WEIGHTS = {"measures": ["./my_env.py:weight_sum"]}
@@ -80,24 +78,23 @@ def test_scores_are_raw_returns(home):
 
 
 @pytest.mark.parametrize(
-    ("observations", "scaled", "keys"), [("vector", True, None), ("discrete", False, None), ("dict", True, ["z"])]
+    ("parts", "scaled", "keys"),
+    [
+        ("speed", True, None),
+        ("gear", False, None),
+        (["gear", "speed"], True, ["speed"]),
+        (["gear", "speed", "view"], True, ["speed"]),
+        (["gear", "view"], False, None),
+    ],
+    ids=str,
 )
-def test_normalize_scales_rewards_and_only_those_observations_that_it_can(observations, scaled, keys):
-    settings = {"policy": "MultiInputPolicy" if keys else "MlpPolicy", "env_kwargs": {"observations": observations}}
-    model = make_model("tests.toy_envs:Diary", normalize=True, **settings).learn(20)
-    assert (model.env.norm_obs, model.env.norm_obs_keys) == (scaled, keys)
-    assert model.env.ret_rms.count > 20
-
-
-class Cockpit(Diary):
-    def __init__(self):
-        super().__init__(spaces.Dict(view=IMAGE, gear=spaces.Discrete(3), speed=spaces.Box(-1, 1, (1,))))
-
-
-def test_normalize_leaves_an_image_beside_a_discrete_observation_to_its_cnn():
-    model = make_model(f"{__name__}:Cockpit", policy="MultiInputPolicy", normalize=True)
-    assert type(model.policy.features_extractor.extractors["view"]).__name__ == "NatureCNN"
-    assert model.get_vec_normalize_env().norm_obs_keys == ["speed"]
+def test_normalize_scales_rewards_and_only_those_observations_that_it_can(parts, scaled, keys, home, monkeypatch):
+    monkeypatch.chdir(home)
+    policy = "MlpPolicy" if isinstance(parts, str) else "MultiInputPolicy"
+    model = make_model("./my_env.py:Cockpit", policy=policy, normalize=True, env_kwargs={"parts": parts}).learn(20)
+    env = model.get_vec_normalize_env()
+    assert (env.norm_obs, env.norm_obs_keys, round(env.ret_rms.count)) == (scaled, keys, 20)
+    assert ("NatureCNN" in repr(model.policy)) == ("view" in parts)
 
 
 def test_evaluation_sees_normalised_observations_and_leaves_the_statistics_alone(home, monkeypatch):

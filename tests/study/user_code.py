@@ -51,6 +51,22 @@ class NoisyBox(Noisy):
     action_space = spaces.Box(-1, 1, (1,), np.float32)
 
 
+class Cockpit(Constant):
+    """It observes one of these parts, or a dictionary of several."""
+
+    def __init__(self, parts):
+        super().__init__()
+        known = {
+            "view": spaces.Box(0, 255, (1, 36, 36), np.uint8),
+            "gear": spaces.Discrete(3),
+            "speed": spaces.Box(0, 1),
+        }
+        self.observation_space = known[parts] if isinstance(parts, str) else spaces.Dict({p: known[p] for p in parts})
+
+    def observe(self):
+        return self.observation_space.sample()
+
+
 class Masked(Constant):
     """Pays only for the one allowed action, which the observation does not reveal."""
 
