@@ -318,13 +318,16 @@ def test_ctrl_c_at_any_moment_leaves_the_weights_of_a_whole_update(settings):
         for delay in np.random.default_rng(0).uniform(0.001, 0.02, 25):
             model = small_model(cartpoles(), **settings).learn(15)
             with pytest.raises(KeyboardInterrupt):
-                signal.setitimer(signal.ITIMER_REAL, delay)
+                # Pressed again after 2 s: Python drops an interrupt that lands in a finalizer of earlier garbage.
+                signal.setitimer(signal.ITIMER_REAL, delay, 2)
                 model.learn(np.inf, reset_num_timesteps=False)
+            signal.setitimer(signal.ITIMER_REAL, 0)
             while unbroken._n_updates <= model._n_updates:
                 history.add(learned(unbroken.learn(15, reset_num_timesteps=False)).tobytes())
             assert learned(model).tobytes() in history
             model.learn(30, reset_num_timesteps=False)
     finally:
+        signal.setitimer(signal.ITIMER_REAL, 0)
         signal.signal(signal.SIGALRM, earlier)
 
 

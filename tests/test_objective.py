@@ -30,7 +30,7 @@ def test_one_sample_is_not_normalised_away():
     assert loss(estimate(**GOOD_STEP), [-1], normalize_advantage=True).d_log_probs == pytest.approx([-2.4])
 
 
-@pytest.mark.parametrize("flags", itertools.product([False, True], repeat=5), ids=lambda flags: "%d%d%d%d%d" % flags)  # noqa: UP031
+@pytest.mark.parametrize("flags", [*itertools.product([False, True], repeat=5)], ids=str)
 def test_the_derivatives_are_autograds(flags):
     baseline, stop_gradient, normalize, terminated, vtrace = flags
     rng = np.random.default_rng(flags)
