@@ -39,7 +39,9 @@ def training_env(setup: Setup, seed: int) -> VecEnv:
         return env
     # Rewards are scaled by the spread of the discounted return, so the discount is the algorithm's.
     discount = {"gamma": settings["gamma"]} if "gamma" in settings else {}
-    return VecNormalize(env, **discount | _scalable(env.observation_space) | ({} if normalize is True else normalize))
+    given = {} if normalize is True else normalize
+    scaled = {} if given.keys() & {"norm_obs", "norm_obs_keys"} else _scalable(env.observation_space)
+    return VecNormalize(env, **discount | scaled | given)
 
 
 def _scalable(space: gym.Space) -> dict[str, Any]:

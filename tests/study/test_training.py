@@ -97,6 +97,22 @@ def test_normalize_scales_rewards_and_only_those_observations_that_it_can(parts,
     assert ("NatureCNN" in repr(model.policy)) == ("view" in parts)
 
 
+@pytest.mark.parametrize(
+    ("parts", "normalize", "expected"),
+    [
+        (["gear", "view"], {"norm_obs_keys": ["view"]}, (True, ["view"])),
+        (["gear", "speed"], {"norm_obs": False}, (False, None)),
+        (["gear", "speed"], {"clip_obs": 5}, (True, ["speed"])),
+    ],
+    ids=str,
+)
+def test_a_users_own_choice_of_observations_to_scale_stands(parts, normalize, expected, home, monkeypatch):
+    monkeypatch.chdir(home)
+    settings = {"policy": "MultiInputPolicy", "normalize": normalize, "env_kwargs": {"parts": parts}}
+    env = make_model("./my_env.py:Cockpit", **settings).get_vec_normalize_env()
+    assert (env.norm_obs, env.norm_obs_keys) == expected
+
+
 def test_evaluation_sees_normalised_observations_and_leaves_the_statistics_alone(home, monkeypatch):
     monkeypatch.chdir(home)
     setup = tiny_study(home, base={"normalize": True}).cells[0].setup
