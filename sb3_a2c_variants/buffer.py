@@ -105,10 +105,7 @@ class VariantBuffer(RolloutBuffer):
             starts = self.episode_starts[step] != 0
             self.add(observations, actions, rewards, starts, self.to_torch(values[:, None]), self.to_torch(log_probs))
             return
-        if actions.ndim == 1:  # Twice as fast as reshaping.
-            self.actions[step, :, 0] = actions
-        else:
-            self.actions[step] = actions if actions.ndim == 2 else actions.reshape(self.n_envs, self.action_dim)
+        self.actions[step] = actions.reshape(self.n_envs, self.action_dim)
         self.rewards[step], self.values[step], self.log_probs[step] = rewards, values, log_probs
         self.pos = step + 1
 

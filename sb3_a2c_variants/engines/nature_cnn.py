@@ -101,7 +101,7 @@ class Convolutions:
         with th.enable_grad():
             maps = self._convolve(pixels)
         self._kept.append((pixels.numpy().copy(), maps))
-        return maps.detach()
+        return maps
 
     def for_update(self, pixels: th.Tensor, n_envs: int) -> th.Tensor:
         if pixels[:n_envs].numel() < FEWEST_PIXELS_TO_KEEP:
