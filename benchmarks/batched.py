@@ -21,7 +21,7 @@ from stable_baselines3.common.vec_env import VecFrameStack
 
 from benchmarks import harness
 from sb3_a2c_variants import A2CVariant
-from sb3_a2c_variants.system import usable_cores
+from sb3_a2c_variants.common.system import usable_cores
 
 
 def mlp_model(algorithm, make_env):

@@ -13,8 +13,8 @@ from stable_baselines3.common.vec_env import VecNormalize
 from benchmarks import harness
 from benchmarks.speed import PENDULUM
 from sb3_a2c_variants import A2CVariant
-from sb3_a2c_variants.entropy import auto_target
 from sb3_a2c_variants.schedules import value_at
+from sb3_a2c_variants.training.entropy import auto_target
 
 SEEDS = 3
 GSDE = PENDULUM | {"learning_rate": 7e-4}

@@ -11,7 +11,7 @@ import numpy as np
 import torch as th
 from gymnasium.vector.utils import batch_space
 
-from sb3_a2c_variants.system import usable_cores
+from sb3_a2c_variants.common.system import usable_cores
 
 # BLAS and OpenMP threads spin for a while after their work, and would take a core from the next runner.
 SETTLE_SECONDS = 0.15

@@ -14,8 +14,8 @@ from stable_baselines3.common.vec_env import VecNormalize
 
 from benchmarks import harness
 from sb3_a2c_variants import A2CVariant
+from sb3_a2c_variants.common.system import usable_cores
 from sb3_a2c_variants.schedules import Linear
-from sb3_a2c_variants.system import usable_cores
 
 
 class Workload(NamedTuple):

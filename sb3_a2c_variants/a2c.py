@@ -17,16 +17,17 @@ from stable_baselines3.common.type_aliases import MaybeCallback
 from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_a2c_variants import arguments
-from sb3_a2c_variants.callback_locals import Locals, listens, overridden
-from sb3_a2c_variants.collector import Collector
-from sb3_a2c_variants.entropy import auto_target
-from sb3_a2c_variants.inheritance import own_method
-from sb3_a2c_variants.logs import record_update
-from sb3_a2c_variants.mixes import refuse_impossible_mix
-from sb3_a2c_variants.saving import Saveable
+from sb3_a2c_variants.common.overrides import overridden
+from sb3_a2c_variants.common.spaces import as_batch, checked_masks, choice_bounds, count_rows
+from sb3_a2c_variants.persistence.saving import Saveable
 from sb3_a2c_variants.schedules import ScheduleLike
-from sb3_a2c_variants.spaces import as_batch, checked_masks, choice_bounds, count_rows
-from sb3_a2c_variants.update import Gradient, compute_gradient, gradient_fault, next_mean_batch_size
+from sb3_a2c_variants.training import callbacks
+from sb3_a2c_variants.training.callbacks import Locals, listens
+from sb3_a2c_variants.training.collector import Collector
+from sb3_a2c_variants.training.entropy import auto_target
+from sb3_a2c_variants.training.logs import record_update
+from sb3_a2c_variants.training.mixes import refuse_impossible_mix
+from sb3_a2c_variants.training.update import Gradient, compute_gradient, gradient_fault, next_mean_batch_size
 
 
 class A2CVariant(Saveable):
@@ -162,8 +163,10 @@ class A2CVariant(Saveable):
     def _run(self, total_timesteps: int, callback: BaseCallback, log_interval: int | None) -> None:
         assert self.env is not None
         # Whether the engine still fits the policy needs checking only after code that is not ours has run.
-        own_loop = bool(own_method(self, A2CVariant, "collect_rollouts", "train", "dump_logs"))
-        self._may_change_before_rollout = own_loop or overridden(callback, "on_rollout_start", "_on_rollout_start")
+        own_loop = bool(overridden(self, A2CVariant, "collect_rollouts", "train", "dump_logs"))
+        self._may_change_before_rollout = own_loop or callbacks.overridden(
+            callback, "on_rollout_start", "_on_rollout_start"
+        )
         self._may_change_before_update = own_loop or listens(callback)
         self._after_learn.enter_context(self._current_engine().tuned_for(self.n_steps * self.n_envs))
         iteration = 0

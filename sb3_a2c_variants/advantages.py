@@ -16,7 +16,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from sb3_a2c_variants import arguments
-from sb3_a2c_variants.compiled import kernel, lean_subkernel, subkernel
+from sb3_a2c_variants.common.kernels import kernel, lean_subkernel, subkernel
 
 
 class Trace(NamedTuple):

@@ -22,15 +22,15 @@ from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_a2c_variants import arguments, schedules
 from sb3_a2c_variants.buffer import VariantBuffer, extended
-from sb3_a2c_variants.collector import Collector
+from sb3_a2c_variants.common.spaces import with_python_sizes
 from sb3_a2c_variants.engines import Engine, choose_engine
 from sb3_a2c_variants.engines.base import Memory
 from sb3_a2c_variants.engines.noise import Noise
-from sb3_a2c_variants.entropy import EntropyTuner
 from sb3_a2c_variants.envs import VectorEnvAdapter, is_vector_env
 from sb3_a2c_variants.envs import state as env_state
-from sb3_a2c_variants.mixes import refuse_impossible_mix
-from sb3_a2c_variants.spaces import with_python_sizes
+from sb3_a2c_variants.training.collector import Collector
+from sb3_a2c_variants.training.entropy import EntropyTuner
+from sb3_a2c_variants.training.mixes import refuse_impossible_mix
 
 STOCK_PACKAGES = ("stable_baselines3.", "sb3_contrib.")
 

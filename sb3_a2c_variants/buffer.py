@@ -10,9 +10,9 @@ from stable_baselines3.common.buffers import DictRolloutBuffer, RolloutBuffer
 from stable_baselines3.common.preprocessing import is_image_space
 
 from sb3_a2c_variants.advantages import Trace, fill_advantages
-from sb3_a2c_variants.compiled import FLOAT32
+from sb3_a2c_variants.common.kernels import FLOAT32
+from sb3_a2c_variants.common.spaces import Observations, concatenate, map_parts, parts
 from sb3_a2c_variants.engines.base import Batch, Memory, Tails
-from sb3_a2c_variants.spaces import Observations, concatenate, map_parts, parts
 
 # The arrays with one number for each step and environment, and those that SB3's get() lays out flat.
 TABLES = ("rewards", "episode_starts", "values", "log_probs", "advantages", "returns")

@@ -145,8 +145,8 @@ def parse_settings(words: Sequence[str]) -> dict[str, Any]:
 def _train(options: argparse.Namespace) -> int:
     settings = parse_settings(options.settings)
 
+    from sb3_a2c_variants.common.threads import limited_threads
     from sb3_a2c_variants.study.single import train
-    from sb3_a2c_variants.study.training import limited_threads
 
     def show(point: dict[str, float]) -> None:
         print(f"step {point['steps']:>11,} {point['seconds']:>9.1f} s   score {point['score']:>10.5g}", flush=True)

@@ -14,7 +14,7 @@ from numpy.typing import ArrayLike
 
 from sb3_a2c_variants import arguments
 from sb3_a2c_variants.advantages import Estimates, Trace, column, fill_derivatives
-from sb3_a2c_variants.compiled import kernel, lean_subkernel
+from sb3_a2c_variants.common.kernels import kernel, lean_subkernel
 
 
 @kernel

@@ -14,7 +14,7 @@ from sb3_contrib.common.maskable.distributions import MaskableCategorical
 from sb3_contrib.common.recurrent.type_aliases import RNNStates
 
 from sb3_a2c_variants import A2CVariant
-from sb3_a2c_variants.spaces import with_python_sizes
+from sb3_a2c_variants.common.spaces import with_python_sizes
 from tests.toy_envs import choice_counts
 
 DEFAULTS = {

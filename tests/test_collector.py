@@ -6,7 +6,8 @@ from gymnasium import spaces
 from gymnasium.wrappers import TimeLimit
 from stable_baselines3.common.vec_env import DummyVecEnv
 
-from sb3_a2c_variants import A2CVariant, collector
+from sb3_a2c_variants import A2CVariant
+from sb3_a2c_variants.training import collector
 from tests.reference import assert_trains_as_the_reference, ended
 from tests.stock import Hooks, weights_of
 from tests.toy_envs import Diary, Treadmill, copies, diaries

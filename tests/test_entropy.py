@@ -10,8 +10,8 @@ from sb3_contrib.common.wrappers import ActionMasker
 from stable_baselines3.common.env_util import make_vec_env
 
 from sb3_a2c_variants import A2CVariant
-from sb3_a2c_variants.entropy import auto_target
 from sb3_a2c_variants.study.bundled.a2c_tasks import Decoy
+from sb3_a2c_variants.training.entropy import auto_target
 from tests.stock import Hooks
 from tests.toy_envs import UNIT_BOX, Bandit, copies, diaries
 

@@ -9,7 +9,7 @@ from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.torch_layers import FlattenExtractor
 from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecEnvWrapper, VecFrameStack, VecNormalize
 
-from sb3_a2c_variants.spaces import map_parts
+from sb3_a2c_variants.common.spaces import map_parts
 from tests.long_runs import OwnForward, learned, small_model
 from tests.toy_envs import Diary, copies, diaries
 

@@ -8,7 +8,7 @@ from sb3_contrib.common.recurrent.policies import RecurrentActorCriticPolicy
 from stable_baselines3.common.evaluation import evaluate_policy
 
 from sb3_a2c_variants import A2CVariant
-from sb3_a2c_variants.engines.episodes import cut_into_pieces
+from sb3_a2c_variants.engines.torch.episodes import cut_into_pieces
 from tests.reference import assert_trains_as_the_reference
 from tests.stock import Hooks, weights_of
 from tests.toy_envs import IMAGE, UNIT_BOX, Cue, copies, diaries

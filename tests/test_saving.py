@@ -18,8 +18,8 @@ from stable_baselines3.common.torch_layers import FlattenExtractor
 from stable_baselines3.common.vec_env import VecFrameStack, VecNormalize
 
 from sb3_a2c_variants import A2CVariant
-from sb3_a2c_variants.archive import FORMAT_VERSION, OUR_KEY, PYTHON
 from sb3_a2c_variants.buffer import VariantBuffer
+from sb3_a2c_variants.persistence.archive import FORMAT_VERSION, OUR_KEY, PYTHON
 from sb3_a2c_variants.schedules import Cosine, Linear
 from tests.long_runs import (
     SMALL,

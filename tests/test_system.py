@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from sb3_a2c_variants import system
+from sb3_a2c_variants.common import system
 
 
 @pytest.mark.parametrize(("quota", "cores"), [("max 100000", 6), ("250000 100000", 2), ("50000 100000", 1)])

@@ -15,10 +15,10 @@ from sb3_a2c_variants.a3c.recording import ReplayedLocals
 from sb3_a2c_variants.a3c.supervisor import Supervisor
 from sb3_a2c_variants.a3c.team import Team
 from sb3_a2c_variants.a3c.worker_envs import WorkerEnvs, reached_through, steps_refused
+from sb3_a2c_variants.common.overrides import overridden
+from sb3_a2c_variants.common.system import usable_cores
 from sb3_a2c_variants.envs import is_vector_env
 from sb3_a2c_variants.envs.state import NotRestorable
-from sb3_a2c_variants.inheritance import own_method
-from sb3_a2c_variants.system import usable_cores
 
 DEFAULT_WORKERS = 4
 # The workers get parts of these, and never step the user's object itself.
@@ -60,7 +60,7 @@ class A3C(A2CVariant):
     ) -> None:
         own = {name: value for name, value in locals().items() if name in arguments.RULES}
         arguments.check(**own)
-        if method := own_method(self, A2CVariant, "train", "collect_rollouts"):
+        if method := overridden(self, A2CVariant, "train", "collect_rollouts"):
             raise TypeError(
                 f"A3C's workers would not call this class's {method}(). Use a rollout_buffer_class instead."
             )

@@ -5,7 +5,7 @@ from typing import Any
 
 from gymnasium import spaces
 
-from sb3_a2c_variants.update import Gradient
+from sb3_a2c_variants.training.update import Gradient
 
 # To a worker
 

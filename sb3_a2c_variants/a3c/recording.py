@@ -7,9 +7,9 @@ from stable_baselines3.common import callbacks as stock
 
 from sb3_a2c_variants.a2c import A2CVariant
 from sb3_a2c_variants.buffer import TABLES
-from sb3_a2c_variants.callback_locals import Locals, listens
 from sb3_a2c_variants.checkpoint import AutoCheckpoint
-from sb3_a2c_variants.spaces import concatenate, map_parts
+from sb3_a2c_variants.common.spaces import concatenate, map_parts
+from sb3_a2c_variants.training.callbacks import Locals, listens
 
 Piece = tuple[dict[str, Any], int, int]
 """A recorded rollout, and the start and stop of some of its rows."""

@@ -9,8 +9,8 @@ from stable_baselines3.common.vec_env import VecMonitor, unwrap_vec_wrapper
 
 from sb3_a2c_variants.a3c.messages import Report
 from sb3_a2c_variants.a3c.recording import CANNOT_EDIT, Piece, ReadOnlyRollout, ReplayedLocals, reads_rollouts
-from sb3_a2c_variants.callback_locals import listens
-from sb3_a2c_variants.logs import record_update
+from sb3_a2c_variants.training.callbacks import listens
+from sb3_a2c_variants.training.logs import record_update
 
 if TYPE_CHECKING:
     from sb3_a2c_variants.a3c.algorithm import A3C

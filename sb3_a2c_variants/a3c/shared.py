@@ -13,7 +13,7 @@ import torch as th
 
 from sb3_a2c_variants.a2c import A2CVariant
 from sb3_a2c_variants.a3c import moments
-from sb3_a2c_variants.entropy import EntropyTuner
+from sb3_a2c_variants.training.entropy import EntropyTuner
 
 # The first words of the block.
 VERSION, CLOSED, STATE_SIZE = range(3)

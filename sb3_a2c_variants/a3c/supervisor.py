@@ -18,9 +18,10 @@ from sb3_a2c_variants.a3c.replay import Replay
 from sb3_a2c_variants.a3c.shared import Shared, new_block
 from sb3_a2c_variants.a3c.sharing_out import take_apart
 from sb3_a2c_variants.a3c.team import HASTY_SECONDS, POLL_SECONDS, Team, give_up
-from sb3_a2c_variants.a3c.threads import threads_for_each
 from sb3_a2c_variants.arguments import Checked
 from sb3_a2c_variants.base import VariantBase
+from sb3_a2c_variants.common.system import usable_cores
+from sb3_a2c_variants.common.threads import limited_threads
 from sb3_a2c_variants.engines.optimizer import interrupts_deferred
 
 if TYPE_CHECKING:
@@ -49,7 +50,8 @@ class Supervisor:
     def run(self) -> None:
         model, team = self._model, self._team
         with ExitStack() as undo:
-            self._threads = undo.enter_context(threads_for_each(model.n_workers))
+            self._threads = max(1, min(th.get_num_threads(), usable_cores() // model.n_workers))
+            undo.enter_context(limited_threads(self._threads))
             self._block = new_block(model, between_processes=team.backend == "process")
             if isinstance(self._block, SharedMemory):
                 undo.callback(self._block.unlink)

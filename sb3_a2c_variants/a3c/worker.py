@@ -20,9 +20,9 @@ from sb3_a2c_variants.a3c.messages import Call, Close, Failed, Finished, Job, Re
 from sb3_a2c_variants.a3c.recording import Recorder
 from sb3_a2c_variants.a3c.shared import Closed, Shared
 from sb3_a2c_variants.a3c.sharing_out import Maker, put_together, take_apart
-from sb3_a2c_variants.a3c.threads import limit_threads
-from sb3_a2c_variants.collector import Collector
+from sb3_a2c_variants.common.threads import limited_threads
 from sb3_a2c_variants.engines.noise import Noise
+from sb3_a2c_variants.training.collector import Collector
 
 REPORT_SECONDS = 0.05
 # What a worker's model keeps from one learn() to the next.
@@ -72,7 +72,8 @@ class Worker:
     def _obey(self, message: Any) -> None:
         match message:
             case Job():
-                self._work(message)
+                with limited_threads(message.threads):
+                    self._work(message)
             case Seen():
                 self._unseen -= message.rollouts
             case Settings():
@@ -86,7 +87,6 @@ class Worker:
 
     def _work(self, job: Job) -> None:
         self._is_in_environment = False
-        limit_threads(job.threads)
         model = self._model = self._model_for(job)
         self._apply(job.settings)
         shared = Shared(model, job.shared, self._lock)

@@ -10,7 +10,7 @@ import numpy as np
 from stable_baselines3.common.vec_env.base_vec_env import VecEnv, VecEnvIndices, VecEnvStepReturn
 
 from sb3_a2c_variants.a3c.team import Team
-from sb3_a2c_variants.spaces import concatenate
+from sb3_a2c_variants.common.spaces import concatenate
 
 # What a callback can ask of the training environment.
 ENV_ACCESS = ("get_attr", "set_attr", "env_method", "env_is_wrapped", "get_images")

@@ -6,12 +6,12 @@ from functools import partial
 from sb3_contrib.common.recurrent.policies import RecurrentActorCriticPolicy
 from stable_baselines3.common.policies import ActorCriticPolicy
 
+from sb3_a2c_variants.common.overrides import overridden
 from sb3_a2c_variants.engines.base import Engine
 from sb3_a2c_variants.engines.distributions import distribution_of
-from sb3_a2c_variants.engines.numba_engine import NumbaEngine, why_not_numba
-from sb3_a2c_variants.engines.recurrent_engine import RecurrentEngine
-from sb3_a2c_variants.engines.torch_engine import CustomPolicyEngine, TorchEngine
-from sb3_a2c_variants.inheritance import own_method
+from sb3_a2c_variants.engines.numba.engine import NumbaEngine, why_not_numba
+from sb3_a2c_variants.engines.torch.engine import CustomPolicyEngine, TorchEngine
+from sb3_a2c_variants.engines.torch.recurrent import RecurrentEngine
 
 __all__ = ["Engine", "choose_engine"]
 
@@ -55,7 +55,7 @@ def choose_engine(policy: ActorCriticPolicy, wanted: str, masking: bool) -> tupl
 
 def _why_custom(policy: ActorCriticPolicy, recurrent: bool) -> str | None:
     stock = RecurrentActorCriticPolicy if recurrent else ActorCriticPolicy
-    if name := own_method(policy, stock, *BYPASSED, *(BYPASSED_IF_RECURRENT if recurrent else ())):
+    if name := overridden(policy, stock, *BYPASSED, *(BYPASSED_IF_RECURRENT if recurrent else ())):
         return f"it has its own {name}()"
     if policy._forward_hooks or policy._forward_pre_hooks:
         return "it has a hook on forward()"

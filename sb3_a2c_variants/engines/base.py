@@ -9,13 +9,12 @@ import numpy as np
 from stable_baselines3.common.policies import ActorCriticPolicy
 from torch.utils.hooks import RemovableHandle
 
+from sb3_a2c_variants.common.spaces import Observations, action_decoder, policy_input
 from sb3_a2c_variants.engines.distributions import Distribution, Head
 from sb3_a2c_variants.engines.fused_optimizer import FusedOptimizer, why_not_fused
 from sb3_a2c_variants.engines.noise import Noise
 from sb3_a2c_variants.engines.optimizer import Optimizer, TorchOptimizer
 from sb3_a2c_variants.engines.watch import Watch
-from sb3_a2c_variants.inheritance import replaces_method
-from sb3_a2c_variants.spaces import Observations, action_decoder, policy_input
 
 Memory = Any
 """A recurrent policy's state, an array with the environments on its second-last axis; otherwise ``None``."""
@@ -68,7 +67,7 @@ class Engine(ABC):
         hooks = [each for module in modules for each in (module._forward_hooks, module._forward_pre_hooks) if each]
         self._watch = Watch([*members, *hooks], namespaces=[vars(module) for module in modules])
         self._action_dist = policy.action_dist
-        self._replaces_distribution_method = replaces_method(policy.action_dist)
+        self._distribution_methods = {name for name, value in vars(policy.action_dist).items() if callable(value)}
         self._first_parameter = self.optimizer.parameters[0]
         self._first_address = self._first_parameter.data_ptr()
         self._hooks_ever_made = RemovableHandle.next_id
@@ -85,7 +84,8 @@ class Engine(ABC):
             self.seems_current()
             and self.policy.optimizer is self.optimizer.stock
             and self.policy.action_dist is self._action_dist
-            and replaces_method(self._action_dist) == self._replaces_distribution_method
+            and {name for name, value in vars(self._action_dist).items() if callable(value)}
+            == self._distribution_methods
             and self._watch.unchanged()
             and self.optimizer.is_current()
         )

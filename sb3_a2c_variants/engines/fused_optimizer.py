@@ -9,7 +9,7 @@ from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.sb2_compat.rmsprop_tf_like import RMSpropTFLike
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
-from sb3_a2c_variants.compiled import is_large, lean_kernel, lean_subkernel, sized_for
+from sb3_a2c_variants.common.kernels import is_large, lean_kernel, lean_subkernel, sized_for
 from sb3_a2c_variants.engines.optimizer import Optimizer
 from sb3_a2c_variants.engines.watch import Watch
 

@@ -7,8 +7,9 @@ from typing import Any
 import numpy as np
 from stable_baselines3.common.vec_env import VecEnv
 
-from sb3_a2c_variants.compiled import FLOAT32, lean_kernel
-from sb3_a2c_variants.spaces import Observations, parts
+from sb3_a2c_variants.common.errors import Divergence, EnvironmentFault, NotFiniteError
+from sb3_a2c_variants.common.kernels import FLOAT32, lean_kernel
+from sb3_a2c_variants.common.spaces import Observations, parts
 
 Step = tuple[Observations, np.ndarray, np.ndarray, Any]
 Locate = Callable[[int], str]
@@ -24,8 +25,8 @@ def all_finite(numbers: np.ndarray) -> bool:
     return faults == 0
 
 
-def not_finite(quantity: str, where: str, remedy: str) -> FloatingPointError:
-    return FloatingPointError(
+def not_finite(quantity: str, where: str, remedy: str, kind: type[NotFiniteError] = Divergence) -> NotFiniteError:
+    return kind(
         f"The {quantity} of {where} is NaN or infinite. Training stopped before it could change the weights. {remedy}"
     )
 
@@ -82,7 +83,9 @@ class Checks:
 
     def _fault(self, quantity: str, key: str | None, index: int) -> FloatingPointError:
         named = quantity if key is None else f"{quantity} {key!r}"
-        return not_finite(named, self._locate(index), "Correct the environment, or bound what it returns.")
+        return not_finite(
+            named, self._locate(index), "Correct the environment, or bound what it returns.", EnvironmentFault
+        )
 
 
 def _first_faulty_row(array: np.ndarray) -> int:

@@ -9,10 +9,10 @@ import numpy as np
 from stable_baselines3.common.running_mean_std import RunningMeanStd
 from stable_baselines3.common.vec_env import VecNormalize
 
-from sb3_a2c_variants.compiled import lean_kernel
+from sb3_a2c_variants.common.kernels import lean_kernel
+from sb3_a2c_variants.common.overrides import overridden
+from sb3_a2c_variants.common.spaces import map_parts
 from sb3_a2c_variants.envs.checks import Step
-from sb3_a2c_variants.inheritance import replaces_method
-from sb3_a2c_variants.spaces import map_parts
 
 
 def is_plain(env: VecNormalize) -> bool:
@@ -20,7 +20,7 @@ def is_plain(env: VecNormalize) -> bool:
     observed = [env.obs_rms] if "obs_rms" in vars(env) else []  # A dictionary of them for a Dict space.
     return (
         type(env) is VecNormalize
-        and not replaces_method(env)
+        and not overridden(env, type(env))
         and all(type(each) is RunningMeanStd for each in [env.ret_rms, *observed])
     )
 

@@ -3,14 +3,14 @@
 import numpy as np
 from stable_baselines3.common.vec_env import StackedObservations, VecFrameStack
 
+from sb3_a2c_variants.common.overrides import overridden
 from sb3_a2c_variants.envs.checks import Step
-from sb3_a2c_variants.inheritance import replaces_method
 
 
 def is_plain(env: VecFrameStack) -> bool:
     """Whether :func:`stack` does all that this wrapper's own step would."""
     frames = env.stacked_obs
-    is_stock = type(env) is VecFrameStack and type(frames) is StackedObservations and not replaces_method(env)
+    is_stock = type(env) is VecFrameStack and type(frames) is StackedObservations and not overridden(env, type(env))
     return is_stock and not getattr(frames, "channels_first", True)
 
 

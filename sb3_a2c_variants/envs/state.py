@@ -20,7 +20,7 @@ from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorEnv, VectorWra
 from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecEnv, VecEnvWrapper, VecMonitor, VecNormalize
 
-from sb3_a2c_variants import random_streams
+from sb3_a2c_variants.common import random_streams
 from sb3_a2c_variants.envs.remote import ENTRY, ProcessesEnded, call_on_each, processes_under
 from sb3_a2c_variants.envs.statistics import running_statistics
 from sb3_a2c_variants.envs.vector import VectorEnvAdapter

@@ -7,7 +7,7 @@ import numpy as np
 from stable_baselines3.common.running_mean_std import RunningMeanStd
 from stable_baselines3.common.vec_env import VecEnv, VecNormalize, VecTransposeImage, unwrap_vec_normalize
 
-from sb3_a2c_variants.spaces import parts
+from sb3_a2c_variants.common.spaces import parts
 
 NEVER_UPDATED = RunningMeanStd().count
 

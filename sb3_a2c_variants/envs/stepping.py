@@ -19,12 +19,12 @@ from stable_baselines3.common.vec_env import (
     VecNormalize,
 )
 
-from sb3_a2c_variants.compiled import lean_kernel
+from sb3_a2c_variants.common.kernels import lean_kernel
+from sb3_a2c_variants.common.overrides import overridden
+from sb3_a2c_variants.common.spaces import Observations, parts
 from sb3_a2c_variants.envs import normalizing, stacking
 from sb3_a2c_variants.envs.checks import Checks, Locate, Step, all_finite, fitted
 from sb3_a2c_variants.envs.remote import call_on_each, keep_last_observations
-from sb3_a2c_variants.inheritance import own_method
-from sb3_a2c_variants.spaces import Observations, parts
 
 IMMUTABLE = (float, int, str, np.generic, type(None))
 
@@ -36,7 +36,7 @@ class Stepper:
         self.env, self._locate = env, locate
         self._step_wait, self.reset = self._ways_through(env, checked=True)
         self._step_async = env.step_async
-        self._checks_after_own_step = Checks(env, locate) if own_method(env, VecEnv, "step") else None
+        self._checks_after_own_step = Checks(env, locate) if overridden(env, VecEnv, "step") else None
 
     def step(self, actions: np.ndarray) -> Step:
         if self._checks_after_own_step:
@@ -60,7 +60,7 @@ class Stepper:
                 step_wait = partial(_applied, stacking.stack, env, inner_step_wait)
             else:
                 step_wait = partial(_diverted, step_wait, env.venv, "step_wait", inner_step_wait)
-        elif isinstance(env, DummyVecEnv) and not own_method(
+        elif isinstance(env, DummyVecEnv) and not overridden(
             env, DummyVecEnv, "step_wait", "_save_obs", "_obs_from_buf"
         ):
             loop = _DummyLoop(env, self._locate, checked)

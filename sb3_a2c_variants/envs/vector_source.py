@@ -17,10 +17,10 @@ from gymnasium.envs.classic_control.cartpole import CartPoleVectorEnv
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv, VectorWrapper
 from gymnasium.wrappers import TransformObservation
 
+from sb3_a2c_variants.common.spaces import parts
 from sb3_a2c_variants.envs.checks import fitted
 from sb3_a2c_variants.envs.remote import call_on_each, drop_stale_replies, keep_last_observations
 from sb3_a2c_variants.envs.vector_infos import Info
-from sb3_a2c_variants.spaces import parts
 
 SAME_STEP_FORM = (
     'gymnasium.make_vec(id, n, vectorization_mode="sync" or "async", vector_kwargs={"autoreset_mode": "SameStep"})'

@@ -12,8 +12,8 @@ from stable_baselines3.common.preprocessing import is_image_space
 from stable_baselines3.common.utils import set_random_seed
 from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecEnv, VecFrameStack, VecNormalize
 
+from sb3_a2c_variants.common.spaces import parts
 from sb3_a2c_variants.envs import VectorEnvAdapter
-from sb3_a2c_variants.spaces import parts
 from sb3_a2c_variants.study.errors import StudyError, refuse_unknown
 from sb3_a2c_variants.study.run_setup import Setup, wrappers
 from sb3_a2c_variants.study.sources import activate, import_home, resolve_class

@@ -12,9 +12,9 @@ import re
 from pathlib import Path
 from typing import Any
 
+from sb3_a2c_variants.common.system import replacing
 from sb3_a2c_variants.study.errors import StudyError
 from sb3_a2c_variants.study.settings import Settings
-from sb3_a2c_variants.system import replacing
 
 FORMAT = 1
 

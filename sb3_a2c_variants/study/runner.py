@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 
 from filelock import FileLock, Timeout
 
+from sb3_a2c_variants.common.system import usable_cores
 from sb3_a2c_variants.study.errors import StudyError
 from sb3_a2c_variants.study.folder import identity, read_json, run_path, write_index, write_json
 from sb3_a2c_variants.study.progress import Progress
@@ -20,7 +21,6 @@ from sb3_a2c_variants.study.run_setup import Setup
 from sb3_a2c_variants.study.settings import require, whole
 from sb3_a2c_variants.study.spec import Cell, Study
 from sb3_a2c_variants.study.workers import Processes, ThisProcess, WorkerLostError, Workers
-from sb3_a2c_variants.system import usable_cores
 
 Item = TypeVar("Item")
 Answer = TypeVar("Answer")

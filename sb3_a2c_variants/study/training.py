@@ -7,9 +7,6 @@ from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-import torch
-from threadpoolctl import threadpool_limits
-
 from sb3_a2c_variants.checkpoint import AutoCheckpoint, latest_checkpoint
 from sb3_a2c_variants.study import models
 from sb3_a2c_variants.study.errors import StudyError
@@ -84,18 +81,6 @@ def trained(recorder: Recorder, checkpoints: Path | None, every_minutes: float) 
     with models.closing(models.build_model(setup, recorder.seed, latest)) as model:
         recorder.train(model, *callbacks)
         yield model
-
-
-@contextmanager
-def limited_threads(count: int) -> Iterator[None]:
-    """Sums are rounded differently on other counts of threads, so a run repeats only on the same count."""
-    before = torch.get_num_threads()
-    torch.set_num_threads(count)
-    try:
-        with threadpool_limits(count):
-            yield
-    finally:
-        torch.set_num_threads(before)
 
 
 def _warm_up(setup: Setup) -> None:

@@ -37,9 +37,10 @@ class Workers(Protocol):
 
 
 def answer(function: str, *arguments: Any) -> Any:
+    from sb3_a2c_variants.common.threads import limited_threads
     from sb3_a2c_variants.study import training
 
-    with training.limited_threads(1):
+    with limited_threads(1):
         return getattr(training, function)(*arguments)
 
 

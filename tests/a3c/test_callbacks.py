@@ -21,7 +21,7 @@ from threadpoolctl import threadpool_info
 
 from sb3_a2c_variants import A3C, A2CVariant
 from sb3_a2c_variants.a3c.supervisor import LEAD_STEPS
-from sb3_a2c_variants.system import usable_cores
+from sb3_a2c_variants.common.system import usable_cores
 from tests.a3c.toys import Calls, Scripted, weights
 from tests.toy_envs import diaries
 

@@ -24,7 +24,7 @@ from stable_baselines3.common.vec_env import (
 )
 
 from sb3_a2c_variants import A3C, A2CVariant
-from sb3_a2c_variants.system import usable_cores
+from sb3_a2c_variants.common.system import usable_cores
 from tests.a3c.toys import Calls, Scripted, noted, weights
 
 gym.register_envs(ale_py)

@@ -11,7 +11,8 @@ from stable_baselines3.common.evaluation import evaluate_policy
 from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 from stable_baselines3.common.vec_env import VecFrameStack, VecNormalize
 
-from sb3_a2c_variants import A3C, A2CVariant, compiled
+from sb3_a2c_variants import A3C, A2CVariant
+from sb3_a2c_variants.common import kernels as compiled
 from sb3_a2c_variants.engines.fused_optimizer import FusedOptimizer
 from tests.a3c.toys import Calls, ConstantTarget, CountingSGD, Scripted, weights
 

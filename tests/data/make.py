@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 from stable_baselines3.common.vec_env import VecNormalize
 
-from sb3_a2c_variants.archive import FORMAT_VERSION
+from sb3_a2c_variants.persistence.archive import FORMAT_VERSION
 from tests.long_runs import At, finish, learned, pendulums, small_model
 
 HERE = Path(__file__).parent

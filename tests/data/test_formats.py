@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from sb3_a2c_variants import A2CVariant
-from sb3_a2c_variants.archive import FORMAT_VERSION
+from sb3_a2c_variants.persistence.archive import FORMAT_VERSION
 from tests.data.make import HERE, SETTINGS, STEPS, actions_of, make_env
 from tests.long_runs import finish, learned
 

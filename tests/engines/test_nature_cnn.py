@@ -10,9 +10,9 @@ from gymnasium import spaces
 from stable_baselines3.common.envs import FakeImageEnv
 
 from sb3_a2c_variants import A2CVariant
-from sb3_a2c_variants.engines import nature_cnn
-from sb3_a2c_variants.engines.nature_cnn import Convolutions, NatureFeatures
-from sb3_a2c_variants.spaces import map_parts
+from sb3_a2c_variants.common.spaces import map_parts
+from sb3_a2c_variants.engines.torch import nature_cnn
+from sb3_a2c_variants.engines.torch.nature_cnn import Convolutions, NatureFeatures
 from tests.stock import Hooks, weights_of
 from tests.toy_envs import copies
 

@@ -5,10 +5,10 @@ import math
 import numpy as np
 from gymnasium import spaces
 
-from sb3_a2c_variants.compiled import FLOAT32, INT64, lean_kernel, lean_subkernel
+from sb3_a2c_variants.common.kernels import FLOAT32, INT64, lean_kernel, lean_subkernel
+from sb3_a2c_variants.common.spaces import choice_bounds
 from sb3_a2c_variants.engines.distributions.base import Backward, Distribution, Head
 from sb3_a2c_variants.engines.noise import Noise
-from sb3_a2c_variants.spaces import choice_bounds
 
 NO_MASKS = np.empty((0, 0), dtype=bool)
 GREEDY = np.empty(0)

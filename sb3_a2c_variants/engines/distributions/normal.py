@@ -7,7 +7,7 @@ import torch as th
 from gymnasium import spaces
 from stable_baselines3.common.distributions import StateDependentNoiseDistribution
 
-from sb3_a2c_variants.compiled import lean_kernel
+from sb3_a2c_variants.common.kernels import lean_kernel
 from sb3_a2c_variants.engines.distributions.base import Backward, Distribution, Head
 from sb3_a2c_variants.engines.noise import Noise
 

@@ -7,8 +7,8 @@ from gymnasium import spaces
 from stable_baselines3.common.policies import ActorCriticPolicy
 from stable_baselines3.common.preprocessing import is_image_space
 
-from sb3_a2c_variants.compiled import FLOAT32, INT64, lean_kernel
-from sb3_a2c_variants.spaces import COUNTING, Observations, choice_bounds, zero_based
+from sb3_a2c_variants.common.kernels import FLOAT32, INT64, lean_kernel
+from sb3_a2c_variants.common.spaces import COUNTING, Observations, choice_bounds, zero_based
 
 Encoder = Callable[[Observations], np.ndarray]
 

@@ -6,11 +6,11 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from sb3_a2c_variants.buffer import VariantBuffer, as_float32, constant_table
-from sb3_a2c_variants.collector import DIVERGED
 from sb3_a2c_variants.engines import Engine
 from sb3_a2c_variants.envs.checks import not_finite
-from sb3_a2c_variants.mixes import refuse_foreign_rollout
 from sb3_a2c_variants.objective import fill_loss_derivatives, through_targets
+from sb3_a2c_variants.training.collector import DIVERGED
+from sb3_a2c_variants.training.mixes import refuse_foreign_rollout
 
 if TYPE_CHECKING:
     from sb3_a2c_variants.a2c import A2CVariant

@@ -8,16 +8,17 @@ from stable_baselines3.common.policies import ActorCriticPolicy, MultiInputActor
 from stable_baselines3.common.torch_layers import CombinedExtractor, FlattenExtractor, MlpExtractor
 from torch import nn
 
-from sb3_a2c_variants.blas import blas
-from sb3_a2c_variants.compiled import FLOAT32
-from sb3_a2c_variants.engines.activations import IDENTITY, activation_code, has_settings
+from sb3_a2c_variants.common.kernels import FLOAT32
+from sb3_a2c_variants.common.overrides import overridden
+from sb3_a2c_variants.common.spaces import Observations
+from sb3_a2c_variants.common.threads import limited_threads
+from sb3_a2c_variants.compat.torch import has_global_hook, has_hook
 from sb3_a2c_variants.engines.base import Batch, Memory, NetworkEngine, NetworkOutputs
 from sb3_a2c_variants.engines.distributions import Distribution, Head
-from sb3_a2c_variants.engines.features import feature_encoder
 from sb3_a2c_variants.engines.fused_optimizer import FusedOptimizer, why_not_fused
-from sb3_a2c_variants.engines.mlp import ActingPass, Mlp
-from sb3_a2c_variants.inheritance import has_global_hook, has_hook, replaces_method
-from sb3_a2c_variants.spaces import Observations
+from sb3_a2c_variants.engines.numba.activations import IDENTITY, activation_code, has_settings
+from sb3_a2c_variants.engines.numba.features import feature_encoder
+from sb3_a2c_variants.engines.numba.mlp import ActingPass, Mlp
 
 POLICIES = (ActorCriticPolicy, MultiInputActorCriticPolicy)
 EXTRACTOR_PARTS = (FlattenExtractor, CombinedExtractor, nn.ModuleDict, nn.Flatten)
@@ -52,7 +53,7 @@ class NumbaEngine(NetworkEngine):
 
     def tuned_for(self, batch_size: int) -> AbstractContextManager[Any]:
         is_small = batch_size * len(self.optimizer.weights) < THREADS_PAY_FROM
-        return blas().limit(limits=1) if is_small else super().tuned_for(batch_size)
+        return limited_threads(1, torch_too=False) if is_small else super().tuned_for(batch_size)
 
     def log_std(self) -> np.ndarray | None:
         return self._log_std
@@ -131,7 +132,7 @@ def _why_not_untouched(policy: ActorCriticPolicy) -> str | None:
     for name, module in policy.named_modules():
         if has_hook(module):
             return f"{name or 'the policy'} has a hook"
-        if replaces_method(module):
+        if overridden(module, type(module)):
             return f"a method of {name or 'the policy'} has been replaced"
     for name, parameter in policy.named_parameters():
         if not parameter.requires_grad:

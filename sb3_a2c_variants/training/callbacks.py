@@ -8,7 +8,7 @@ import numpy as np
 import torch as th
 from stable_baselines3.common.callbacks import BaseCallback, CallbackList, ConvertCallback, EventCallback
 
-from sb3_a2c_variants.spaces import map_parts
+from sb3_a2c_variants.common.spaces import map_parts
 
 TENSORS = frozenset({"obs_tensor", "values", "log_probs"})
 

@@ -8,12 +8,12 @@ import numpy as np
 import torch as th
 from stable_baselines3.common.policies import ActorCriticPolicy
 
+from sb3_a2c_variants.common.overrides import overridden
+from sb3_a2c_variants.common.spaces import Observations, map_parts, policy_input
 from sb3_a2c_variants.engines.base import Batch, Engine, Evaluation, Memory, NetworkEngine, NetworkOutputs
 from sb3_a2c_variants.engines.distributions import Distribution, Head
-from sb3_a2c_variants.engines.nature_cnn import Convolutions, Convolve, NatureFeatures, has_plain_nature_cnn
 from sb3_a2c_variants.engines.noise import Noise
-from sb3_a2c_variants.inheritance import own_method
-from sb3_a2c_variants.spaces import Observations, map_parts, policy_input
+from sb3_a2c_variants.engines.torch.nature_cnn import Convolutions, Convolve, NatureFeatures, has_plain_nature_cnn
 
 
 def to_array(tensor: th.Tensor) -> np.ndarray:
@@ -77,7 +77,7 @@ class TorchEngine(AutogradEngine, NetworkEngine):
         self._nature = NatureFeatures(policy) if has_plain_nature_cnn(policy) else None
 
     def values(self, observations: Observations, memory: Memory) -> np.ndarray:
-        if not self._nature or own_method(self.policy, ActorCriticPolicy, "predict_values"):
+        if not self._nature or overridden(self.policy, ActorCriticPolicy, "predict_values"):
             return super().values(observations, memory)
         with th.no_grad():
             return to_array(self._networks(*self._features(self._inputs(observations)))[2]).ravel()

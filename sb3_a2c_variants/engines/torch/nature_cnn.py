@@ -10,9 +10,10 @@ from stable_baselines3.common.preprocessing import is_image_space, preprocess_ob
 from stable_baselines3.common.torch_layers import CombinedExtractor, NatureCNN
 from torch import nn
 
-from sb3_a2c_variants.compiled import lean_kernel
-from sb3_a2c_variants.inheritance import has_global_hook, has_hook, own_method, replaces_method
-from sb3_a2c_variants.spaces import parts
+from sb3_a2c_variants.common.kernels import lean_kernel
+from sb3_a2c_variants.common.overrides import overridden
+from sb3_a2c_variants.common.spaces import parts
+from sb3_a2c_variants.compat.torch import has_global_hook, has_hook
 
 LAYERS = [nn.Conv2d, nn.ReLU] * 3 + [nn.Flatten, nn.Linear, nn.ReLU]
 # In a step: 8 Atari observations. With fewer, a backward pass for each step costs more than a second forward pass.
@@ -35,8 +36,8 @@ def has_plain_nature_cnn(policy: ActorCriticPolicy) -> bool:
         policy.share_features_extractor
         and policy.normalize_images
         and policy.device.type == "cpu"
-        and not own_method(policy, ActorCriticPolicy, "extract_features")
-        and not any(replaces_method(each) or has_hook(each) for each in modules)
+        and not overridden(policy, ActorCriticPolicy, "extract_features")
+        and not any(overridden(each, type(each)) or has_hook(each) for each in modules)
         and not has_global_hook()
         and bool(_plain_cnns(policy))
     )

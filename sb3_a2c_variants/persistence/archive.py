@@ -15,7 +15,7 @@ from typing import Any, BinaryIO
 
 import torch as th
 
-from sb3_a2c_variants.system import replacing
+from sb3_a2c_variants.common.system import replacing
 
 PathOrFile = str | os.PathLike | io.BufferedIOBase
 

@@ -10,7 +10,7 @@ from stable_baselines3.common.buffers import RolloutBuffer
 
 from sb3_a2c_variants import schedules
 from sb3_a2c_variants.buffer import VariantBuffer, extended, overrides
-from sb3_a2c_variants.entropy import highest_entropy
+from sb3_a2c_variants.training.entropy import highest_entropy
 
 if TYPE_CHECKING:
     from sb3_a2c_variants.a2c import A2CVariant

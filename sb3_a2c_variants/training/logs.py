@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 from stable_baselines3.common.logger import Logger
 
-from sb3_a2c_variants.update import Gradient
+from sb3_a2c_variants.training.update import Gradient
 
 if TYPE_CHECKING:
     from sb3_a2c_variants.a2c import A2CVariant

@@ -28,8 +28,8 @@ _compiler: Any = partial(
 
 
 def _digest_of_kernel_sources() -> str:
-    sources = (path.read_bytes() for path in sorted(Path(__file__).parent.rglob("*.py")))
-    return hashlib.sha256(b"".join(source for source in sources if b"compiled import" in source)).hexdigest()[:12]
+    sources = (path.read_bytes() for path in sorted(Path(__file__).parents[1].rglob("*.py")))
+    return hashlib.sha256(b"".join(source for source in sources if b"kernels import" in source)).hexdigest()[:12]
 
 
 _DIGEST = _digest_of_kernel_sources()
@@ -76,7 +76,7 @@ class _CompileNotice(event.Listener):
     given = False
 
     def on_start(self, compiling: event.Event) -> None:
-        if not self.given and compiling.data["dispatcher"].py_func.__module__.startswith(__package__):
+        if not self.given and compiling.data["dispatcher"].py_func.__module__.startswith("sb3_a2c_variants."):
             self.given = True
             print("sb3-a2c-variants: compiling for this kind of policy (some seconds, only once)", file=sys.stderr)
 

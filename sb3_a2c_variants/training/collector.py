@@ -7,11 +7,11 @@ from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_a2c_variants.buffer import VariantBuffer
-from sb3_a2c_variants.callback_locals import Locals, listens
+from sb3_a2c_variants.common.spaces import checked_masks, choice_bounds, map_parts, parts, stack
 from sb3_a2c_variants.engines import Engine
 from sb3_a2c_variants.envs.checks import all_finite, not_finite
 from sb3_a2c_variants.envs.stepping import Stepper
-from sb3_a2c_variants.spaces import checked_masks, choice_bounds, map_parts, parts, stack
+from sb3_a2c_variants.training.callbacks import Locals, listens
 
 if TYPE_CHECKING:
     from sb3_a2c_variants.a2c import A2CVariant

@@ -3,7 +3,7 @@
 import numpy as np
 from torch import nn
 
-from sb3_a2c_variants.compiled import lean_subkernel
+from sb3_a2c_variants.common.kernels import lean_subkernel
 
 IDENTITY, TANH, RELU, LEAKY_RELU, ELU, SIGMOID, SILU, GELU = range(8)
 

@@ -11,11 +11,11 @@ from typing import Any
 import cloudpickle
 import torch as th
 
-from sb3_a2c_variants import random_streams
-from sb3_a2c_variants.archive import Archive, Unreadable
 from sb3_a2c_variants.base import VariantBase
+from sb3_a2c_variants.common import random_streams
 from sb3_a2c_variants.engines.noise import Noise
 from sb3_a2c_variants.envs.state import NotRestorable
+from sb3_a2c_variants.persistence.archive import Archive, Unreadable
 
 MEMBER = "run.pkl"
 

@@ -16,10 +16,10 @@ from stable_baselines3 import A2C
 from stable_baselines3.common.save_util import data_to_json
 
 from sb3_a2c_variants import __version__, arguments, schedules
-from sb3_a2c_variants.archive import FORMAT_VERSION, OUR_KEY, Archive, Unreadable
 from sb3_a2c_variants.base import VariantBase
 from sb3_a2c_variants.buffer import VariantBuffer
-from sb3_a2c_variants.entropy import EntropyTuner
+from sb3_a2c_variants.persistence.archive import FORMAT_VERSION, OUR_KEY, Archive, Unreadable
+from sb3_a2c_variants.training.entropy import EntropyTuner
 
 STOCK_ARGUMENTS = frozenset(inspect.signature(A2C).parameters)
 NORMALIZATION = "vec_normalize"

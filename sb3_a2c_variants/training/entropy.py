@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 from gymnasium import spaces
 
-from sb3_a2c_variants.spaces import choice_bounds
+from sb3_a2c_variants.common.spaces import choice_bounds
 
 # Entropy answers slowly, so the integral term alone (SAC's rule) swings round the target.
 # The proportional term damps that.

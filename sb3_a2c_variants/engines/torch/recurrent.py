@@ -8,13 +8,13 @@ import numpy as np
 import torch as th
 from sb3_contrib.common.recurrent.policies import RecurrentActorCriticPolicy
 
-from sb3_a2c_variants.engines import lstm
+from sb3_a2c_variants.common.spaces import Observations, count_rows
 from sb3_a2c_variants.engines.base import Batch, Memory
 from sb3_a2c_variants.engines.distributions import Head
-from sb3_a2c_variants.engines.episodes import Pieces, cut_into_pieces
-from sb3_a2c_variants.engines.lstm import State
-from sb3_a2c_variants.engines.torch_engine import TorchEngine, to_array
-from sb3_a2c_variants.spaces import Observations, count_rows
+from sb3_a2c_variants.engines.torch import lstm
+from sb3_a2c_variants.engines.torch.engine import TorchEngine, to_array
+from sb3_a2c_variants.engines.torch.episodes import Pieces, cut_into_pieces
+from sb3_a2c_variants.engines.torch.lstm import State
 
 ACTOR, CRITIC = range(2)
 

@@ -12,11 +12,12 @@ import cloudpickle
 import torch as th
 from stable_baselines3.common.base_class import BaseAlgorithm
 
-from sb3_a2c_variants import arguments, run_state, saved_settings
-from sb3_a2c_variants.archive import OUR_KEY, Archive, PathOrFile, atomic_file
+from sb3_a2c_variants import arguments
 from sb3_a2c_variants.base import VariantBase
 from sb3_a2c_variants.envs.statistics import made_usable, with_statistics
-from sb3_a2c_variants.saved_settings import NORMALIZATION, SETTLED
+from sb3_a2c_variants.persistence import run_state, saved_settings
+from sb3_a2c_variants.persistence.archive import OUR_KEY, Archive, PathOrFile, atomic_file
+from sb3_a2c_variants.persistence.saved_settings import NORMALIZATION, SETTLED
 
 # The constructor takes these, but load() has its own way with them.
 NOT_FOR_LOAD = {"policy", "env", "device", "_init_setup_model"}

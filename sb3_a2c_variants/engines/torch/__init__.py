@@ -1,0 +1,1 @@
+"""The engines that run any policy, through torch."""

@@ -1,0 +1,1 @@
+"""One learner: its settings, the collector of rollouts, and the update."""
