@@ -55,7 +55,7 @@ def test_it_trains_from_a_folder_that_it_cannot_write_to(installed, tmp_path):
     variables |= {"PYTHONPATH": str(installed), "HOME": str(tmp_path), "XDG_CACHE_HOME": str(tmp_path)}
     run = subprocess.run([sys.executable, "-c", TRAIN], cwd=tmp_path, env=variables, capture_output=True, text=True)
     assert run.stdout == f"{installed / PACKAGE / '__init__.py'} numba 20\n", run.stderr
-    assert list(tmp_path.rglob("*.nbi")), "what was compiled is not kept in the user's cache"
+    assert list(tmp_path.rglob("*.nbc")), "what was compiled is not kept in the user's cache"
 
 
 def test_every_requirement_has_a_pinned_version_that_meets_it():

@@ -1,9 +1,9 @@
 """How this package compiles its Numba kernels and caches them on disk."""
 
 import hashlib
+import math
 import sys
 from collections.abc import Callable
-from contextlib import suppress
 from functools import cache, partial
 from pathlib import Path
 from types import FunctionType
@@ -11,7 +11,11 @@ from typing import Any, TypeVar
 
 import numba
 import numpy as np
-from numba.core import event
+
+from sb3_a2c_variants.compat.numba import cache_on_disk, undocumented_options
+
+# False under NUMBA_DISABLE_JIT=1. Kernels then run as plain Python, with the same results but far more slowly.
+COMPILES = not numba.config.DISABLE_JIT  # type: ignore[attr-defined]
 
 # NumPy makes an array of these a little sooner than one of np.float32, which counts at each step.
 FLOAT32, INT64 = np.dtype(np.float32), np.dtype(np.int64)
@@ -22,9 +26,7 @@ RELEASE_GIL_FROM = 400_000
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 # Loops may be reordered into SIMD, but NaN and infinity keep their meaning: the fault checks rely on them.
-_compiler: Any = partial(
-    numba.njit, fastmath={"reassoc", "contract", "nsz"}, error_model="numpy", no_cfunc_wrapper=True
-)
+_compiler: Any = partial(numba.njit, fastmath={"reassoc", "contract", "nsz"}, error_model="numpy")
 
 
 def _digest_of_kernel_sources() -> str:
@@ -35,19 +37,25 @@ def _digest_of_kernel_sources() -> str:
 _DIGEST = _digest_of_kernel_sources()
 
 
+@cache
+def _announce_compiling() -> None:
+    print("sb3-a2c-variants: compiling for this kind of policy (some seconds, only once)", file=sys.stderr)
+
+
 def kernel(function: Function, allocates: bool = True, holds_gil: bool = True) -> Function:
     """Compile ``function`` on its first call, once for an installation."""
-    # Numba names its cache files after the function, and would miss an edit to a callee in another file.
+    if not COMPILES:
+        return function
+    # Cache files are named after the function. Numba's own key would miss an edit to a callee in another file.
     function.__qualname__ += f"_{_DIGEST}"
-    dispatcher = _compiler(_nrt=allocates, nogil=not holds_gil)(function)
-    with suppress(RuntimeError):  # Neither the install folder nor the user's cache folder can be written.
-        dispatcher.enable_caching()
+    dispatcher = _compiler(nogil=not holds_gil, **undocumented_options(allocates, called_from_python=True))(function)
+    cache_on_disk(dispatcher, on_miss=_announce_compiling)
     return dispatcher
 
 
 def subkernel(function: Function, allocates: bool = True) -> Function:
     """Compile a function that only kernels call. It is cached as part of them."""
-    return _compiler(_nrt=allocates, no_cpython_wrapper=True)(function)
+    return _compiler(**undocumented_options(allocates, called_from_python=False))(function)
 
 
 # For functions that make no array. Numba then counts no references to views, which is half a small layer's time.
@@ -61,7 +69,7 @@ def is_large(weights: int) -> bool:
 
 def sized_for(weights: int, lean: Function) -> Function:
     """The lean kernel or, for a network of many weights, a twin that lets A3C's other threads run meanwhile."""
-    return _twin(lean) if is_large(weights) else lean
+    return _twin(lean) if COMPILES and is_large(weights) else lean
 
 
 @cache
@@ -72,16 +80,10 @@ def _twin(lean: Any) -> Any:
     return lean_kernel(function, holds_gil=False)
 
 
-class _CompileNotice(event.Listener):
-    given = False
-
-    def on_start(self, compiling: event.Event) -> None:
-        if not self.given and compiling.data["dispatcher"].py_func.__module__.startswith("sb3_a2c_variants."):
-            self.given = True
-            print("sb3-a2c-variants: compiling for this kind of policy (some seconds, only once)", file=sys.stderr)
-
-    def on_end(self, compiling: event.Event) -> None:
-        pass
-
-
-event.register("numba:compile", _CompileNotice())
+@lean_kernel
+def all_finite(numbers: np.ndarray) -> bool:
+    """For a flat float32 array."""
+    faults = 0
+    for j in range(len(numbers)):
+        faults += not math.isfinite(numbers[j])
+    return faults == 0

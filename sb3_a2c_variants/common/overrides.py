@@ -10,7 +10,8 @@ def overridden(instance: Any, stock: type, *names: str) -> str | None:
     """
     The first of these methods of ``stock`` that ``instance`` does not have as the library wrote it.
 
-    It may have been changed in a subclass, on the instance, or by a patch of the library's own class.
+    It may have been changed in a subclass, on the instance, or by a patch of the library's own class. A method that
+    the library no longer has counts too.
 
     :param instance: An object, or a class.
     :param names: By default, every method of ``stock``.
@@ -18,7 +19,7 @@ def overridden(instance: Any, stock: type, *names: str) -> str | None:
     for name in names or method_names(stock):
         method, original = (getattr(each, name, None) for each in (instance, stock))
         function = getattr(method, "__func__", method)
-        if function is not getattr(original, "__func__", original) or not _is_a_librarys(function):
+        if function is None or function is not getattr(original, "__func__", original) or not _is_a_librarys(function):
             return name
     return None
 

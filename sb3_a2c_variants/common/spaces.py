@@ -8,17 +8,71 @@ from typing import Any, TypeAlias
 import numpy as np
 from gymnasium import spaces
 from stable_baselines3.common.preprocessing import maybe_transpose
-from stable_baselines3.common.utils import is_vectorized_observation
+from torch import nn
+
+from sb3_a2c_variants.common.errors import EnvironmentFault
+from sb3_a2c_variants.common.kernels import FLOAT32, all_finite
 
 Observations: TypeAlias = Any
 """An array with a row for each sample, or a dictionary of such arrays."""
 
 COUNTING = (spaces.Discrete, spaces.MultiDiscrete)
+NOT_GYMNASIUMS = "Use a space from gymnasium.spaces; the package shimmy converts environments of the old gym."
 
 
 def parts(space: spaces.Space) -> dict[str | None, Any]:
     """The subspaces of a ``Dict`` by key; any other space under the key ``None``."""
     return dict(space.spaces.items()) if isinstance(space, spaces.Dict) else {None: space}
+
+
+def refuse_unsupported(observation_space: spaces.Space, action_space: spaces.Space) -> None:
+    """Raise a ``ValueError`` that names the space and a remedy, unless SB3's policies can work with both."""
+    for key, part in (parts(observation_space) or {None: observation_space}).items():
+        if remedy := _observation_remedy(part):
+            place = "The observation_space" if key is None else f"The observation_space's key {key!r}"
+            drop = "" if key is None else " To drop the key, use gymnasium.wrappers.FilterObservation."
+            raise ValueError(f"{place} is {part!r:.200}, which a policy cannot take. {remedy}{drop}")
+    if remedy := _action_remedy(action_space):
+        raise ValueError(f"The action_space is {action_space!r:.200}, which a policy cannot produce. {remedy}")
+
+
+def _observation_remedy(space: Any) -> str | None:
+    if not isinstance(space, spaces.Space):
+        return NOT_GYMNASIUMS
+    if isinstance(space, spaces.Box | spaces.MultiBinary | spaces.Discrete):
+        return None
+    if isinstance(space, spaces.MultiDiscrete) and space.nvec.ndim == 1:
+        return None
+    if isinstance(space, spaces.MultiDiscrete | spaces.Tuple | spaces.Dict) and space.is_np_flattenable and len(space):
+        return "Wrap the environment in gymnasium.wrappers.FlattenObservation."
+    return "Encode it as a Box, with gymnasium.wrappers.TransformObservation."
+
+
+def _action_remedy(space: Any) -> str | None:
+    convert = "and convert the actions back with gymnasium.wrappers.TransformAction."
+    if not isinstance(space, spaces.Space):
+        return NOT_GYMNASIUMS
+    if isinstance(space, spaces.Box):
+        return None if space.is_bounded() else "Give it finite bounds, best -1 and 1."
+    if isinstance(space, spaces.MultiDiscrete):
+        return None if space.nvec.ndim == 1 else f"Use MultiDiscrete(nvec.ravel()), {convert}"
+    if isinstance(space, spaces.MultiBinary):
+        return None if isinstance(space.n, int) else f"Use MultiBinary({np.prod(space.shape)}), {convert}"
+    return (
+        None
+        if isinstance(space, spaces.Discrete)
+        else f"Use one Box, Discrete, MultiDiscrete or MultiBinary, {convert}"
+    )
+
+
+def refuse_unusable_keys(observation_space: spaces.Space) -> None:
+    """SB3's ``CombinedExtractor`` names a torch module after each key of a ``Dict``."""
+    for key in parts(observation_space):
+        if key is not None and (not isinstance(key, str) or not key or "." in key or hasattr(nn.ModuleDict(), key)):
+            raise ValueError(
+                f"The observation_space's key {key!r} cannot name a torch module, which MultiInputPolicy needs. "
+                "Rename it: use text without a dot, and none of torch's own names, such as 'type' or 'values'."
+            )
 
 
 @contextmanager
@@ -82,22 +136,71 @@ def policy_input(observations: Observations, space: spaces.Space) -> Observation
     return zero_based(observations, space) if isinstance(space, COUNTING) else observations
 
 
+def numbers_in(observation: Any, key: str | None, subject: Callable[[], str]) -> np.ndarray:
+    """
+    An observation, or one key of it, as an array of numbers that torch and Numba can read.
+
+    :param subject: Begins the error's sentence, as in "The observation of environment 3".
+    """
+    if key is not None:
+        try:
+            observation = observation[key]
+        except (KeyError, IndexError, TypeError):
+            raise ValueError(
+                f"{subject()} has no key {key!r}. It must be a dictionary with every key of the observation_space."
+            ) from None
+    try:
+        array = observation if type(observation) is np.ndarray else np.asarray(observation)
+        if array.dtype.kind not in "fiub":  # A row of a pandas table, for one, holds its numbers as objects.
+            array = np.reshape([float(each) for each in array.flat], array.shape)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise ValueError(
+            f"{subject()} {'is' if key is None else f'has as its key {key!r}'} {observation!r:.80}, which is not "
+            f"an array of numbers ({error}). Make it a NumPy array that fits the observation_space."
+        ) from None
+    # torch refuses negative strides, as in frame[..., ::-1], and warns of an array that is read-only.
+    is_usable = array.flags.carray or (array.flags.writeable and min(array.strides, default=0) > 0)
+    return array if is_usable else array.copy()
+
+
+def is_finite(array: np.ndarray) -> bool:
+    """As float32, which is what a policy will make of it."""
+    return array.dtype.kind != "f" or all_finite((array if array.dtype is FLOAT32 else array.astype(FLOAT32)).ravel())
+
+
 def as_batch(observation: Any, space: spaces.Space) -> tuple[Observations, bool]:
-    """What ``predict`` was given, as a batch, and whether it was one already."""
-    if isinstance(space, spaces.Dict):
-        batches = {key: as_batch(observation[key], part) for key, part in space.spaces.items()}
-        if len({len(batch) for batch, _ in batches.values()}) > 1:
-            raise ValueError("The keys of the observation hold batches of different sizes. Give each the same size.")
-        return {key: batch for key, (batch, _) in batches.items()}, any(was for _, was in batches.values())
+    """What ``predict`` was given, checked and as a batch, and whether it was one already."""
     if isinstance(observation, tuple) and len(observation) == 2 and isinstance(observation[1], dict):
         raise ValueError("predict() was given Gymnasium's (observation, info) pair. Pass the observation alone.")
-    array = np.asarray(observation)
-    if array.shape == space.shape:
+    if not isinstance(space, spaces.Dict):
+        return _part_as_batch(observation, None, space)
+    batches = {key: _part_as_batch(observation, key, part) for key, part in space.spaces.items()}
+    if len({len(batch) for batch, _ in batches.values()}) > 1:
+        raise ValueError("The keys of the observation hold batches of different sizes. Give each the same size.")
+    return {key: batch for key, (batch, _) in batches.items()}, any(was for _, was in batches.values())
+
+
+def _part_as_batch(observation: Any, key: str | None, space: Any) -> tuple[np.ndarray, bool]:
+    array, shape = numbers_in(observation, key, _given_to_predict), space.shape
+    if not is_finite(array):
+        raise EnvironmentFault(
+            f"{_given_to_predict(key)} holds a NaN or an infinity, so no action would mean anything. "
+            "Correct the data or the environment."
+        )
+    if array.shape != shape and array.shape[1:] != shape and array.ndim in (3, 4):
+        array = maybe_transpose(array, space)
+    if array.shape == shape:
         return array[None], False
-    if array.shape[1:] == space.shape:
+    if array.shape[1:] == shape:
         return array, True
-    array = maybe_transpose(array, space)
-    return (array, True) if is_vectorized_observation(array, space) else (array[None], False)
+    raise ValueError(
+        f"{_given_to_predict(key)} has shape {array.shape}. Pass one of shape {shape}, or a batch with one more axis "
+        "in front."
+    )
+
+
+def _given_to_predict(key: str | None = None) -> str:
+    return f"The observation{'' if key is None else f' {key!r}'} given to predict()"
 
 
 def action_decoder(space: spaces.Space, squashed: bool) -> Callable[[np.ndarray], np.ndarray]:

@@ -1,28 +1,31 @@
 """What an environment returns is checked before it can reach the weights or ``VecNormalize``'s statistics."""
 
-import math
+import traceback
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
 from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_a2c_variants.common.errors import Divergence, EnvironmentFault, NotFiniteError
-from sb3_a2c_variants.common.kernels import FLOAT32, lean_kernel
-from sb3_a2c_variants.common.spaces import Observations, parts
+from sb3_a2c_variants.common.kernels import FLOAT32, all_finite
+from sb3_a2c_variants.common.spaces import Observations, is_finite, numbers_in, parts
 
 Step = tuple[Observations, np.ndarray, np.ndarray, Any]
 Locate = Callable[[int], str]
 """From an environment's index to words such as "environment 3 at step 120"."""
 
-
-@lean_kernel
-def all_finite(numbers: np.ndarray) -> bool:
-    """For a flat float32 array."""
-    faults = 0
-    for j in range(len(numbers)):
-        faults += not math.isfinite(numbers[j])
-    return faults == 0
+# The modules that first take apart what an environment's step() and reset() return.
+_UNPACKERS = (
+    "gymnasium.core",
+    "gymnasium.utils.passive_env_checker",
+    "gymnasium.wrappers.common",
+    "stable_baselines3.common.monitor",
+    "stable_baselines3.common.vec_env.dummy_vec_env",
+    "sb3_a2c_variants.envs.guards",
+    "sb3_a2c_variants.envs.stepping.dummy",
+)
 
 
 def not_finite(quantity: str, where: str, remedy: str, kind: type[NotFiniteError] = Divergence) -> NotFiniteError:
@@ -31,61 +34,103 @@ def not_finite(quantity: str, where: str, remedy: str, kind: type[NotFiniteError
     )
 
 
-def fitted(observation: Any, shape: tuple[int, ...], where: Callable[[], str]) -> np.ndarray:
-    """``observation`` with exactly this shape. Only axes of length 1 may differ; nothing is broadcast."""
-    array = np.asarray(observation)
+def name_broken_interface(error: Exception) -> None:
+    """Raise a clearer error than "not enough values to unpack", if an environment's result was the cause."""
+    *_, (frame, _line) = traceback.walk_tb(error.__traceback__)
+    if frame.f_globals.get("__name__") in _UNPACKERS and not isinstance(error, EnvironmentFault):
+        kind = TypeError if isinstance(error, TypeError) else ValueError
+        raise kind(
+            f"The environment does not keep to Gymnasium's interface ({error}). reset(seed=None, options=None) must "
+            "return (observation, info), and step(action) must return (observation, reward, terminated, truncated, "
+            "info), with one number as reward, two booleans and a dictionary."
+        ) from error
+
+
+def fitted_part(observation: Any, key: str | None, shape: tuple[int, ...], where: Callable[[], str]) -> np.ndarray:
+    """An observation, or one key of it, with exactly this shape. Only axes of length 1 may differ."""
+    array = numbers_in(observation, key, lambda: f"The observation of {where()}")
+    if array.shape == shape:
+        return array
     if [n for n in array.shape if n != 1] != [n for n in shape if n != 1]:
         raise ValueError(
-            f"The observation of {where()} has shape {array.shape}, where the observation_space calls for {shape}. "
-            "Correct the environment or its observation_space."
+            f"The {_named('observation', key)} of {where()} has shape {array.shape}, where the observation_space calls "
+            f"for {shape}. Correct the environment or its observation_space."
         )
     return array.reshape(shape)
 
 
 class Checks:
-    """Checks the results of one layer of a ``VecEnv``."""
+    """
+    Checks the results of one layer of a ``VecEnv``.
 
-    def __init__(self, env: VecEnv, locate: Locate) -> None:
-        self._n_envs, self._locate = env.num_envs, locate
-        self._parts = [(key, (env.num_envs, *part.shape)) for key, part in parts(env.observation_space).items()]
+    :param under_wrappers: Whether wrappers will go on to transform the results.
+    """
 
-    def observations(self, observations: Observations) -> Observations:
-        for key, shape in self._parts:
-            array = observations if key is None else observations[key]
-            if array.shape != shape:
-                array = fitted(array, shape, lambda: "the VecEnv")
-                observations = array if key is None else {**observations, key: array}
-            if array.dtype.kind == "f" and not all_finite(array.astype(FLOAT32, copy=False).ravel()):
-                raise self._fault("observation", key, _first_faulty_row(array))
-        return observations
+    def __init__(self, env: VecEnv, locate: Locate, under_wrappers: bool = False) -> None:
+        self.locate, self._n_envs, self._under_wrappers = locate, env.num_envs, under_wrappers
+        self._shapes = {key: (env.num_envs, *part.shape) for key, part in parts(env.observation_space).items()}
 
     def step(self, result: Step) -> Step:
+        if len(result) != 4 or isinstance(result[3], dict):
+            raise ValueError(
+                "A VecEnv's step must return (observations, rewards, dones, infos), with a dictionary for each "
+                "environment in infos. For a batch with Gymnasium's interface, use VectorEnvAdapter."
+            )
         observations, rewards, dones, infos = result
-        # The time-limit bootstrap is added to the rewards, so they must be floats, in an array of our own.
-        rewards, dones = np.array(rewards, FLOAT32), np.asarray(dones, bool)
-        if rewards.shape != (self._n_envs,) or dones.shape != rewards.shape:
-            rewards, dones = rewards.reshape(self._n_envs), dones.reshape(self._n_envs)
-        if not all_finite(rewards):
-            raise self._fault("reward", None, _first_faulty_row(rewards))
+        rewards, dones = self.rewards(rewards), self._one_each("dones", np.asarray(dones, bool))
         for index in dones.nonzero()[0].tolist():
-            self._last_observation(infos[index].get("terminal_observation"), index)
+            self._last_observation(infos[index], index)
         return self.observations(observations), rewards, dones, infos
 
-    def _last_observation(self, observation: Observations, index: int) -> None:
-        if observation is None:
-            return
-        for key, shape in self._parts:
-            array = np.asarray(observation if key is None else observation[key])
-            if array.shape != shape[1:]:
-                fitted(array, shape[1:], lambda: self._locate(index))
-            if array.dtype.kind == "f" and not all_finite(array.astype(FLOAT32, copy=False).ravel()):
-                raise self._fault("terminal observation", key, index)
+    def observations(self, observations: Observations) -> Observations:
+        checked: dict[str | None, np.ndarray] = {}
+        for key, shape in self._shapes.items():
+            checked[key] = array = fitted_part(observations, key, shape, lambda: "the VecEnv")
+            if not is_finite(array):
+                raise self.fault("observation", key, _first_faulty_row(array))
+        return checked.get(None, checked)
 
-    def _fault(self, quantity: str, key: str | None, index: int) -> FloatingPointError:
-        named = quantity if key is None else f"{quantity} {key!r}"
-        return not_finite(
-            named, self._locate(index), "Correct the environment, or bound what it returns.", EnvironmentFault
-        )
+    def rewards(self, rewards: Any) -> np.ndarray:
+        # The time-limit bootstrap is added to the rewards, so they must be floats, in an array of our own.
+        rewards = self._one_each("rewards", np.array(rewards, FLOAT32))
+        if not all_finite(rewards):
+            raise self.fault("reward", None, _first_faulty_row(rewards))
+        return rewards
+
+    def fault(self, quantity: str, key: str | None, index: int) -> NotFiniteError:
+        remedy = "Correct the environment, or bound what it returns."
+        return not_finite(_named(quantity, key), self.locate(index), remedy, EnvironmentFault)
+
+    def _one_each(self, name: str, array: np.ndarray) -> np.ndarray:
+        if array.size != self._n_envs:
+            raise ValueError(
+                f"The {name} have shape {array.shape}. Return one for each of {self._n_envs} environments."
+            )
+        return array if array.ndim == 1 else array.reshape(-1)
+
+    def _last_observation(self, info: dict[str, Any], index: int) -> None:
+        """Only a time limit bootstraps from it. After a termination it may be anything."""
+        observation = info.get("terminal_observation")
+        if info.get("TimeLimit.truncated") and observation is not None:
+            for key, array in self._fitted_last(observation, index).items():
+                if not is_finite(array):
+                    raise self.fault("terminal observation", key, index)
+        if self._under_wrappers and "terminal_observation" in info:
+            try:
+                fitted = self._fitted_last(observation, index)
+            except ValueError:
+                if info.get("TimeLimit.truncated"):
+                    raise
+                fitted = {key: np.full(shape[1:], np.nan, FLOAT32) for key, shape in self._shapes.items()}
+            info["terminal_observation"] = fitted.get(None, fitted)
+
+    def _fitted_last(self, observation: Any, index: int) -> dict[str | None, np.ndarray]:
+        where = partial(self.locate, index)
+        return {key: fitted_part(observation, key, shape[1:], where) for key, shape in self._shapes.items()}
+
+
+def _named(quantity: str, key: str | None) -> str:
+    return quantity if key is None else f"{quantity} {key!r}"
 
 
 def _first_faulty_row(array: np.ndarray) -> int:

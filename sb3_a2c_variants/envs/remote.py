@@ -1,21 +1,23 @@
-"""Running our own code on each environment, also inside the processes of a ``SubprocVecEnv`` or ``AsyncVectorEnv``."""
+"""Running our own code on each environment inside the processes of a ``SubprocVecEnv`` or an ``AsyncVectorEnv``."""
 
+import gc
 import os
 import signal
-import sys
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from copy import deepcopy
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import gymnasium as gym
-from gymnasium.vector.async_vector_env import AsyncState, AsyncVectorEnv
-from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecEnv
+from gymnasium.vector import AsyncVectorEnv
+from stable_baselines3.common.vec_env import SubprocVecEnv, VecEnv
 
-ENTRY = "_sb3_a2c_variants_call"
+from sb3_a2c_variants.compat.vec_env import drain_pipes
+from sb3_a2c_variants.envs.layers import layers
+
+ENTRY = "sb3_a2c_variants_call"
 
 Processes = SubprocVecEnv | AsyncVectorEnv
 
@@ -26,105 +28,86 @@ class ProcessesEnded(RuntimeError):
 
 def processes_under(env: VecEnv) -> Processes | None:
     """The layer that keeps the environments in other processes, if there is one."""
-    base: Any = env.unwrapped
+    base: Any = layers(env)[-1]
     base = base.vector_env.unwrapped if hasattr(type(base), "vector_env") else base
     return base if isinstance(base, Processes) else None
 
 
-def call_on_each(env: DummyVecEnv | Processes, function: Callable[..., Any], *arguments: Sequence[Any]) -> list[Any]:
-    """Like ``map(function, environments, *arguments)``, but wherever each environment lives."""
-    if isinstance(env, DummyVecEnv):
-        return list(map(function, env.envs, *arguments))
-    try:
-        drop_stale_replies(env)
-        env.set_attr(ENTRY, _call_in_worker)
-        return [
-            _call_one(env, index, function, *own) for index, *own in zip(range(env.num_envs), *arguments, strict=True)
-        ]
-    except (EOFError, OSError) as error:
-        raise _ended(env) from error
+def call_on_each(env: Processes, function: Callable[..., Any], *arguments: Sequence[Any]) -> list[Any]:
+    """Like ``map(function, environments, *arguments)``, but in the process of each environment."""
+    calls = [partial(_call_here, function, *own) for _, *own in zip(range(env.num_envs), *arguments, strict=True)]
+    drop_stale_replies(env)
+    with _reporting_lost_processes(env):
+        if isinstance(env, AsyncVectorEnv):
+            env.set_attr(ENTRY, calls)
+            return list(env.call(ENTRY))
+        for index, call in enumerate(calls):
+            env.set_attr(ENTRY, call, indices=index)
+        return env.env_method(ENTRY)
 
 
 def drop_stale_replies(env: Processes) -> None:
-    """After an interrupted step, each reply would answer the command before. Read up to one that is no step's."""
-    pipes: Sequence[Any]
-    command: tuple[str, Any]
-    if isinstance(env, SubprocVecEnv):
-        pipes, command, env.waiting = env.remotes, ("get_spaces", None), False
-    else:
-        pipes, command, env._state = env.parent_pipes, ("_call", ("action_space", (), {})), AsyncState.DEFAULT
-    if None in pipes:
-        raise _ended(env)
+    """After an interrupted step, each reply would answer the command before."""
+    with _reporting_lost_processes(env):
+        drain_pipes(env)
+
+
+@contextmanager
+def _reporting_lost_processes(env: Processes) -> Iterator[None]:
     try:
-        for pipe in pipes:
-            pipe.send(command)
-            while not (isinstance(reply := pipe.recv(), tuple) and isinstance(reply[0], gym.Space)):
-                pass
+        yield
     except (EOFError, OSError) as error:
-        raise _ended(env) from error
+        raise ProcessesEnded(
+            f"The {type(env).__name__} has been closed, or has lost a process to an error or a signal. The model is "
+            "whole: give it new environments with set_env()."
+        ) from error
 
 
-def keep_last_observations(env: gym.Env) -> None:
-    """An environment that reuses its array would overwrite an episode's last observation in the reset."""
-    if "step" not in vars(env):
-        vars(env)["step"] = partial(_step_and_keep_last, env)
+def _call_here(function: Callable[..., Any], *arguments: Any) -> Any:
+    env = _env_of_this_process()
+    delattr(env, ENTRY)
+    return function(env, *arguments)
 
 
-def _step_and_keep_last(env: gym.Env, action: Any) -> tuple[Any, ...]:
-    observation, reward, terminated, truncated, info = type(env).step(env, action)
-    return deepcopy(observation) if terminated or truncated else observation, reward, terminated, truncated, dict(info)
-
-
-def _call_one(env: Processes, index: int, *arguments: Any) -> Any:
-    if isinstance(env, SubprocVecEnv):
-        return env.env_method(ENTRY, *arguments, indices=index)[0]
-    # Gymnasium's `call` gives every environment the same arguments.
-    env.parent_pipes[index].send(("_call", (ENTRY, arguments, {})))
-    result, succeeded = env.parent_pipes[index].recv()
-    if not succeeded:
-        raise _ended(env)
-    return result
-
-
-def _ended(env: Processes) -> ProcessesEnded:
-    return ProcessesEnded(
-        f"The {type(env).__name__} has been closed, or has lost a process to an error or a signal. The model is "
-        "whole: give it new environments with set_env()."
-    )
+@cache
+def _env_of_this_process() -> gym.Env:
+    """The one that has just been given ``ENTRY``. No command of either library hands over the environment itself."""
+    gc.unfreeze()
+    return next(each for each in gc.get_objects() if issubclass(type(each), gym.Env) and ENTRY in vars(each))
 
 
 @contextmanager
 def shielded_from(signals: Sequence[int], env: Processes) -> Iterator[None]:
     """Let the environments' processes outlive these signals, which are often sent to every process of a job."""
-    # The shield lasts as long as this file: lifting it by a command would wait for ever on a stuck environment.
+    # After an error an environment may be stuck and take no command, so the shield also falls when this file goes.
     with tempfile.NamedTemporaryFile(prefix="sb3-a2c-variants-") as flag:
-        call_on_each(env, partial(_raise_shield, signals, flag.name))
+        call_on_each(env, partial(raise_shield, signals=signals, flag=flag.name))
         yield
+        with suppress(ProcessesEnded):
+            call_on_each(env, partial(lower_shield, signals=signals))
 
 
 @dataclass
 class _Shield:
-    flag: str
+    """A signal handler. Unlike ``SIG_IGN``, it is not inherited by programs that an environment starts."""
+
+    flag: str | None
     earlier_handler: Any
 
     def __call__(self, number: int, frame: Any) -> None:
-        if not os.path.exists(self.flag):
+        if self.flag is not None and not os.path.exists(self.flag):
             signal.signal(number, self.earlier_handler)
             signal.raise_signal(number)
 
 
-def _raise_shield(signals: Sequence[int], flag: str, env: gym.Env) -> None:
+def raise_shield(env: gym.Env, signals: Sequence[int], flag: str | None = None) -> None:
+    """Make this process ignore the signals, for as long as the file ``flag`` exists if one is named."""
+    lower_shield(env, signals)
     for number in signals:
-        handler = signal.getsignal(number) or signal.SIG_DFL
-        signal.signal(number, _Shield(flag, handler.earlier_handler if isinstance(handler, _Shield) else handler))
+        signal.signal(number, _Shield(flag, signal.getsignal(number) or signal.SIG_DFL))
 
 
-def _do_nothing(number: int, frame: Any) -> None:
-    """Unlike ``SIG_IGN``, this is not inherited by programs that an environment starts."""
-
-
-def _call_in_worker(function: Callable[..., Any], *arguments: Any) -> Any:
-    # A terminal sends Ctrl-C to every process. Only the learner is to stop, so that it can train on.
-    signal.signal(signal.SIGINT, _do_nothing)
-    # None of the worker's commands hands over the environment itself, so it is taken from the worker's loop.
-    return function(sys._getframe(1).f_locals["env"], *arguments)
+def lower_shield(env: gym.Env, signals: Sequence[int]) -> None:
+    for number in signals:
+        if isinstance(handler := signal.getsignal(number), _Shield):
+            signal.signal(number, handler.earlier_handler)

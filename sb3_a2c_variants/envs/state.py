@@ -21,18 +21,19 @@ from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecEnv, VecEnvWrapper, VecMonitor, VecNormalize
 
 from sb3_a2c_variants.common import random_streams
-from sb3_a2c_variants.envs.remote import ENTRY, ProcessesEnded, call_on_each, processes_under
+from sb3_a2c_variants.compat.vec_env import ASYNC_STATE
+from sb3_a2c_variants.envs.remote import ProcessesEnded, call_on_each, processes_under
 from sb3_a2c_variants.envs.statistics import running_statistics
-from sb3_a2c_variants.envs.vector import VectorEnvAdapter
+from sb3_a2c_variants.envs.vector.adapter import VectorEnvAdapter
 
 # The attributes that belong to the running process, not to the run.
 LIVE: dict[Any, tuple[str, ...]] = {
-    gym.Env: ("step", "reset", ENTRY),
+    gym.Env: ("step", "reset"),
     Monitor | VecMonitor: ("results_writer", "t_start"),
     VecEnvWrapper: ("class_attributes",),
     SubprocVecEnv: ("remotes", "work_remotes", "processes"),
     SyncVectorEnv: ("env_fns",),
-    AsyncVectorEnv: ("env_fns", "worker", "parent_pipes", "processes", "error_queue", "observations", "_state"),
+    AsyncVectorEnv: ("env_fns", "worker", "parent_pipes", "processes", "error_queue", "observations", ASYNC_STATE),
 }
 
 
@@ -112,7 +113,7 @@ def _layers(outer: Any) -> list[Any]:
         # An evaluation environment may share the statistics.
         inner = [outer.venv, *(running_statistics(outer).values() if isinstance(outer, VecNormalize) else ())]
     elif isinstance(outer, VectorEnvAdapter):
-        inner = [outer._top]
+        inner = [outer.outermost]
     elif isinstance(outer, gym.Wrapper | VectorWrapper):
         inner = [outer.env]
     return [outer, *(layer for each in inner for layer in _layers(each))]

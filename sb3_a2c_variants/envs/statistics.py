@@ -8,13 +8,23 @@ from stable_baselines3.common.running_mean_std import RunningMeanStd
 from stable_baselines3.common.vec_env import VecEnv, VecNormalize, VecTransposeImage, unwrap_vec_normalize
 
 from sb3_a2c_variants.common.spaces import parts
+from sb3_a2c_variants.envs.layers import layers
 
 NEVER_UPDATED = RunningMeanStd().count
 
 
-def running_statistics(wrapper: VecNormalize) -> dict[str, RunningMeanStd]:
-    """Those of the returns, and of the observations if they are normalised."""
-    observed = wrapper.obs_rms if wrapper.norm_obs else {}
+def normalizers(env: VecEnv) -> list[VecNormalize]:
+    """Every ``VecNormalize`` in a stack, outermost first."""
+    return [layer for layer in layers(env) if isinstance(layer, VecNormalize)]
+
+
+def running_statistics(wrapper: VecNormalize, unused_too: bool = False) -> dict[str, RunningMeanStd]:
+    """
+    Those of the returns, then those of the observations, always in the same order.
+
+    :param unused_too: Include the observations' even if ``norm_obs`` has been switched off.
+    """
+    observed = vars(wrapper).get("obs_rms", {}) if wrapper.norm_obs or unused_too else {}
     if isinstance(observed, dict):
         return {"returns": wrapper.ret_rms} | {f"observation {key!r}": observed[key] for key in sorted(observed)}
     return {"returns": wrapper.ret_rms, "observations": observed}

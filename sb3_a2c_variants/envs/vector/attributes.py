@@ -9,7 +9,7 @@ from stable_baselines3.common.env_util import is_wrapped
 from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env.base_vec_env import VecEnv, VecEnvIndices
 
-from sb3_a2c_variants.envs.vector_source import Source, SubEnvironments
+from sb3_a2c_variants.envs.vector.source import Source, SubEnvironments
 
 
 class AttributeAccess(VecEnv):

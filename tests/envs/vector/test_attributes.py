@@ -6,7 +6,7 @@ from sb3_contrib.common.maskable.utils import get_action_masks, is_masking_suppo
 from sb3_contrib.common.wrappers import ActionMasker
 
 from sb3_a2c_variants.envs import VectorEnvAdapter
-from tests.envs.test_vector import MODES, Corridor, Dice, adapted
+from tests.envs.vector.test_adapter import MODES, Corridor, Dice, adapted
 
 
 def masked_dice():

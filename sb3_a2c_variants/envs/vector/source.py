@@ -1,26 +1,25 @@
 """
-The layer that the adapter slips under a vector environment's wrappers.
+The layer that the adapter puts under a vector environment's wrappers.
 
-From there it sees rewards before any wrapper changes them, and it gives ``reset_mask`` its meaning where the
-environment does not, so the wrappers above learn of each reset in the ordinary way.
+There it sees rewards before any wrapper changes them. It also implements ``reset_mask`` for environments that lack it,
+so the wrappers above hear of each reset in the usual way.
+
+Checkpoints store the names of these classes and of their attributes.
 """
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from copy import deepcopy
-from functools import partial
 from typing import Any
 
-import gymnasium
 import numpy as np
 from gymnasium.envs.classic_control.cartpole import CartPoleVectorEnv
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv, VectorWrapper
 from gymnasium.wrappers import TransformObservation
 
-from sb3_a2c_variants.common.spaces import parts
-from sb3_a2c_variants.envs.checks import fitted
-from sb3_a2c_variants.envs.remote import call_on_each, drop_stale_replies, keep_last_observations
-from sb3_a2c_variants.envs.vector_infos import Info
+from sb3_a2c_variants.envs.guards import guard_for_good
+from sb3_a2c_variants.envs.remote import drop_stale_replies
+from sb3_a2c_variants.envs.vector.infos import Info
 
 SAME_STEP_FORM = (
     'gymnasium.make_vec(id, n, vectorization_mode="sync" or "async", vector_kwargs={"autoreset_mode": "SameStep"})'
@@ -128,7 +127,7 @@ class SubEnvironments(Source):
                 f"which would be learnt as a transition. Keep shared_memory=True, or use {SAME_STEP_FORM}."
             )
         else:
-            call_on_each(env, _guard_observations, range(env.num_envs))
+            guard_for_good(env)
         self._known_attributes: set[str] = set()
         # Monitor or RecordEpisodeStatistics lies further down still, under reward clipping and episodic lives.
         self._monitored = self.has("get_episode_rewards") or self.has("return_queue")
@@ -150,20 +149,3 @@ class SubEnvironments(Source):
     def get(self, name: str) -> Sequence[Any]:
         # Gymnasium's `get_attr` would call a method rather than return it.
         return self.env.call("get_wrapper_attr", name)
-
-
-def _guard_observations(env: gymnasium.Env, index: int) -> None:
-    """Runs in a process of ``AsyncVectorEnv``, which would broadcast a lone number into its shared memory."""
-    if "reset" in vars(env):
-        return
-    keep_last_observations(env)
-    shapes = {key: part.shape for key, part in parts(env.observation_space).items() if part.shape}
-
-    def checked(method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        result = method(*args, **kwargs)
-        for key, shape in shapes.items():
-            if np.shape(part := result[0] if key is None else result[0][key]) != shape:
-                fitted(part, shape, lambda: f"environment {index}")
-        return result
-
-    vars(env).update(step=partial(checked, env.step), reset=partial(checked, env.reset))

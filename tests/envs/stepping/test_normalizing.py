@@ -5,7 +5,7 @@ import pytest
 from stable_baselines3.common.vec_env import VecEnvWrapper, VecFrameStack, VecNormalize
 
 from sb3_a2c_variants.envs.stepping import Stepper
-from tests.envs.test_stepping import assert_close, assert_steps_as_sb3
+from tests.envs.stepping.test_stepper import assert_close, assert_steps_as_sb3
 from tests.toy_envs import diaries
 
 

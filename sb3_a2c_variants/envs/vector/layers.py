@@ -5,8 +5,8 @@ from typing import Any
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorEnv, VectorObservationWrapper, VectorWrapper
 from gymnasium.wrappers.vector import DictInfoToList, NormalizeObservation, NormalizeReward, RecordVideo
 
-from sb3_a2c_variants.envs.vector_pools import AleSource, EnvpoolSource
-from sb3_a2c_variants.envs.vector_source import CartPoleSource, Source, SubEnvironments
+from sb3_a2c_variants.envs.vector.pools import AleSource, EnvpoolSource
+from sb3_a2c_variants.envs.vector.source import CartPoleSource, Source, SubEnvironments
 
 # Wrappers that go wrong when only some environments are reset, and SB3's counterparts.
 _NEED_WHOLE_RESETS = {

@@ -8,11 +8,11 @@ from gymnasium.utils.env_checker import data_equivalence
 from gymnasium.vector import VectorEnv, VectorWrapper
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvObs, VecEnvStepReturn
 
-from sb3_a2c_variants.envs.vector_attributes import AttributeAccess
-from sb3_a2c_variants.envs.vector_infos import Info, StepInfos, info_of
-from sb3_a2c_variants.envs.vector_layers import split_layers
-from sb3_a2c_variants.envs.vector_pools import EnvpoolSource
-from sb3_a2c_variants.envs.vector_source import SAME_STEP_FORM
+from sb3_a2c_variants.envs.vector.attributes import AttributeAccess
+from sb3_a2c_variants.envs.vector.infos import Info, StepInfos, info_of
+from sb3_a2c_variants.envs.vector.layers import split_layers
+from sb3_a2c_variants.envs.vector.pools import EnvpoolSource
+from sb3_a2c_variants.envs.vector.source import SAME_STEP_FORM
 
 _FINAL_KEYS = {"final_obs", "_final_obs", "final_info", "_final_info"}
 
@@ -66,6 +66,11 @@ class VectorEnvAdapter(AttributeAccess):
     def vector_env(self) -> VectorEnv:
         """The environment that is being stepped."""
         return self._wrappers[0] if self._wrappers else self._source.env
+
+    @property
+    def outermost(self) -> VectorWrapper:
+        """The first of the layers that a step goes through. They end with the adapter's own, then the environment."""
+        return self._top
 
     def reset(self) -> VecEnvObs:
         options = self._options[0]

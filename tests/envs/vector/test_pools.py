@@ -11,7 +11,7 @@ from stable_baselines3.common.evaluation import evaluate_policy
 
 from sb3_a2c_variants import A2CVariant
 from sb3_a2c_variants.envs import VectorEnvAdapter, is_vector_env
-from tests.envs.test_vector import trace
+from tests.envs.vector.test_adapter import trace
 
 envpool = pytest.importorskip("envpool")
 AtariVectorEnv = pytest.importorskip("ale_py.vector_env").AtariVectorEnv
@@ -174,7 +174,7 @@ def test_ale_takes_actions_of_any_type():
 
 
 def test_torch_keeps_its_threads_and_results_around_an_atari_step(monkeypatch):
-    monkeypatch.setattr("os.cpu_count", lambda: 1)
+    monkeypatch.setattr("os.sched_getaffinity", lambda _: {0}, raising=False)
     env = VectorEnvAdapter(envpool.make_gymnasium("Pong-v5"))
     env.reset()
     threads, matrix = th.get_num_threads(), th.rand(400, 400)

@@ -1,6 +1,5 @@
 """The compiled thread pools of ale-py and envpool. Neither package is imported here."""
 
-import os
 import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -12,8 +11,10 @@ import numpy as np
 from gymnasium.vector import VectorEnv
 from threadpoolctl import ThreadpoolController
 
-from sb3_a2c_variants.envs.vector_infos import Info
-from sb3_a2c_variants.envs.vector_source import Source
+from sb3_a2c_variants.common.system import usable_cores
+from sb3_a2c_variants.compat.envpool import reseeded
+from sb3_a2c_variants.envs.vector.infos import Info
+from sb3_a2c_variants.envs.vector.source import Source
 
 # Random play loses a life well within this in the games that have several.
 LIFE_PROBE_STEPS = 1000
@@ -44,7 +45,7 @@ class PoolSource(Source, ABC):
             )
         super().__init__(env)
         self._is_atari = is_atari
-        self._needs_every_core = is_atari and env.num_envs >= (os.cpu_count() or 1)
+        self._needs_every_core = is_atari and env.num_envs >= usable_cores()
         self._may_owe_a_reply = False
 
     def reset(self, *, seed: Any = None, options: Info | None = None) -> tuple[Any, Info]:
@@ -161,20 +162,13 @@ class EnvpoolSource(PoolSource):
 
     def reset_all(self, seed: int | None, options: Info | None) -> tuple[Any, Info]:
         if seed is not None:
-            self.env = self._reseeded(self._pool_seed(seed))
+            self.env = reseeded(self.env, self._pool_seed(seed))
         self._observations, self._infos = super().reset_all(None, options)
         return self._observations, self._infos
 
     def _new_pool(self) -> VectorEnv:
         # The same seed would replay the run's first episodes.
-        return self._reseeded(self._pool_seed(self.env.config["seed"] + self.num_envs * (1 + self._steps)))
-
-    def _reseeded(self, seed: int) -> VectorEnv:
-        """A pool takes its seed only when it is made, so make another with the same settings."""
-        spec = self.env.spec
-        pool = type(self.env)(type(spec)(spec.config._replace(seed=seed, env_seed=[])))
-        vars(pool).update({name: value for name, value in vars(self.env).items() if name.startswith("_render")})
-        return pool
+        return reseeded(self.env, self._pool_seed(self.env.config["seed"] + self.num_envs * (1 + self._steps)))
 
     def step(self, actions: np.ndarray) -> tuple[Any, Any, Any, Any, Info]:
         step = super().step(actions)
