@@ -7,7 +7,7 @@ import argparse
 
 import numpy as np
 
-from sb3_a2c_variants.study import statistics
+from sb3_a2c_variants.study.report import statistics
 
 # Shapes that scores take: a bell, a long tail of bad runs, runs that learn or do not, and a top score.
 SCORES = {

@@ -16,7 +16,7 @@ from matplotlib.axes import Axes
 
 from benchmarks import harness
 from sb3_a2c_variants.study import Study
-from sb3_a2c_variants.study.figures import STYLE, panels
+from sb3_a2c_variants.study.report.figures import STYLE, panels
 
 STUDY = Path(__file__).parent / "studies" / "race.yaml"
 TIMES = STUDY.with_name("race.csv")

@@ -1,4 +1,33 @@
-"""The errors for a NaN or an infinity. Scripts written for stock catch ``ValueError``, so they are that too."""
+"""The package's own errors. Scripts written for stock catch ``ValueError``, so each of them is that too."""
+
+from typing import Any
+
+
+class Key(str):
+    """A key of a settings file, which remembers where it was written.
+
+    :param place: Such as ``"study.yaml, line 3"``.
+    :param number: The key as a whole number, if it was written as one.
+    """
+
+    place: str | None
+    number: int | None
+
+    def __new__(cls, text: str, place: str | None = None, number: int | None = None) -> "Key":
+        key = super().__new__(cls, text)
+        key.place, key.number = place, number
+        return key
+
+
+class SettingsError(ValueError):
+    """Something is wrong with a preset, a study or a results folder.
+
+    :param message: The cause and the remedy.
+    :param key: The key at fault. If it was read from a file, the message starts with its file and line.
+    """
+
+    def __init__(self, message: str, key: Any = None) -> None:
+        super().__init__(f"{key.place}: {message}" if isinstance(key, Key) and key.place else message)
 
 
 class NotFiniteError(FloatingPointError, ValueError):

@@ -7,6 +7,8 @@ from numbers import Integral, Real
 from textwrap import shorten
 from typing import Any, NamedTuple
 
+from sb3_a2c_variants.common.errors import SettingsError
+
 
 class Rule(NamedTuple):
     """
@@ -34,6 +36,11 @@ class Rule(NamedTuple):
         for name, value in given.items():
             if message := self.complaint(name, value):
                 raise ValueError(message)
+
+    def require(self, key: str, value: Any) -> None:
+        """Check a setting. If ``key`` was read from a file, the error gives its line."""
+        if self.complaint(key, value):
+            raise SettingsError(f"{key} is {value!r:.80}, but must be {self.allowed}.", key)
 
 
 def number(allowed: str, in_range: Callable[[float], bool], kind: type = Real) -> Rule:
@@ -86,3 +93,15 @@ def refuse_unknown_arguments(given: Iterable[str], known: Iterable[str], taker: 
     for name in given:
         if name not in known:
             raise TypeError(f"{taker} has no argument {name!r}. {suggestion(name, known)}")
+
+
+def refuse_unknown_keys(keys: Iterable[str], known: Iterable[str], what: str) -> None:
+    known = list(known)
+    for key in keys:
+        if key not in known:
+            raise SettingsError(f"unknown {what} {key!r}. {suggestion(key, known)}", key)
+
+
+def key_in(keys: Iterable[str], name: str) -> str:
+    """The mapping's own key of that name, which knows its line."""
+    return next((key for key in keys if key == name), name)

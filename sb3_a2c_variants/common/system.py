@@ -21,16 +21,31 @@ def usable_cores() -> int:
 
 @contextmanager
 def replacing(path: Path) -> Iterator[BinaryIO]:
-    """A file that takes the path's place, and its permissions, once the block has ended well."""
+    """A file that takes the path's place, and its permissions, once the block has ended well.
+
+    Until then only its owner can read it, unless the path is new.
+    """
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".{path.name}.{uuid4().hex[:8]}.partial")
+    replaced = path.stat() if path.exists() else None
+    mode = replaced.st_mode & 0o600 if replaced else 0o666
     try:
-        with partial.open("x+b") as file:
+        with open(partial, "x+b", opener=lambda name, flags: os.open(name, flags, mode)) as file:
             yield file
             file.flush()
             os.fsync(file.fileno())
-        if path.exists():
-            partial.chmod(path.stat().st_mode)
+        if replaced:
+            _copy_permissions(replaced, partial)
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def _copy_permissions(source: os.stat_result, path: Path) -> None:
+    mode = source.st_mode
+    if path.stat().st_gid != source.st_gid:
+        try:
+            os.chown(path, -1, source.st_gid)
+        except OSError:  # What one group was allowed must not pass to another.
+            mode &= ~0o070
+    path.chmod(mode)

@@ -3,16 +3,17 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from sb3_a2c_variants.study.errors import StudyError
+
 if TYPE_CHECKING:
-    from sb3_a2c_variants.study.errors import StudyError
     from sb3_a2c_variants.study.results import Results
-    from sb3_a2c_variants.study.single import make_model
-    from sb3_a2c_variants.study.spec import Study
+    from sb3_a2c_variants.study.run.single import make_model
+    from sb3_a2c_variants.study.study import Study
 
 __all__ = ["Results", "Study", "StudyError", "make_model"]
 
 # Imported on first use: a worker needs no pandas, and a report no torch.
-_HOMES = {"Results": "results", "Study": "spec", "StudyError": "errors", "make_model": "single"}
+_HOMES = {"Results": "results", "Study": "study", "make_model": "run.single"}
 
 
 def __getattr__(name: str) -> Any:

@@ -3,7 +3,7 @@
 study.json                     the latest study run here: its variants, seeds and where their runs are
 earlier/study-<hash>.json      each study.json that another has replaced
 runs/<env>-<hash>/setup.json   settings, package versions and source digests; the hash is of these
-runs/<env>-<hash>/seed-0.json  one run: status, error and learning curve
+runs/<env>-<hash>/seed-0.json  one run: status, error, learning curve, and the digests of the files that it read
 """
 
 import hashlib
@@ -13,10 +13,22 @@ from pathlib import Path
 from typing import Any
 
 from sb3_a2c_variants.common.system import replacing
+from sb3_a2c_variants.presets.settings import Settings
 from sb3_a2c_variants.study.errors import StudyError
-from sb3_a2c_variants.study.settings import Settings
+from sb3_a2c_variants.study.spec.settings import stored
 
 FORMAT = 1
+
+CURVE_COLUMNS = ("steps", "seconds", "updates", "score")
+# The curve's name for a logged quantity, and the sign that it is logged with.
+LOGGED = {
+    "entropy": ("train/entropy_loss", -1),
+    "value_loss": ("train/value_loss", 1),
+    "ent_coef": ("train/ent_coef", 1),
+    "grad_norm": ("train/grad_norm", 1),
+    "staleness": ("a3c/staleness_mean", 1),
+}
+BUILT_IN_COLUMNS = ("env", "variant", "seed", *CURVE_COLUMNS, *LOGGED)
 
 
 def write_file(path: Path, content: str | bytes) -> None:
@@ -57,7 +69,8 @@ def slug(text: str) -> str:
 
 def identity(settings: Settings, provenance: dict[str, Any]) -> tuple[str, dict[str, Any]]:
     """The name of a setup's folder, and all that its results depend on. A variant's name is no part of it."""
-    described = {"settings": {key: value for key, value in settings.items() if key != "score_range"}, **provenance}
+    kept = {key: value for key, value in stored(settings).items() if key != "score_range"}
+    described = {"settings": kept, **provenance}
     return f"{slug(settings['env'])}-{_digest(described)}", described
 
 

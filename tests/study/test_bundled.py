@@ -4,8 +4,8 @@ import torch
 
 from sb3_a2c_variants.study import Study, make_model
 from sb3_a2c_variants.study.bundled import a2c_measures, a2c_tasks
-from sb3_a2c_variants.study.spec import bundled_studies
-from sb3_a2c_variants.study.training import check
+from sb3_a2c_variants.study.run.training import check
+from sb3_a2c_variants.study.study import bundled_studies
 from tests.study.conftest import run_here
 
 

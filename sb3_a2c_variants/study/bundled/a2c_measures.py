@@ -18,8 +18,11 @@ class Episode(NamedTuple):
 
 
 def state_values(model: Any, env: VecEnv) -> dict[str, float]:
-    """The critic's value of A-split's states. The truth is 1/2, 1 and 0."""
-    return dict(zip(("value_of_A", "value_of_B", "value_of_C"), _values(model, np.eye(3)), strict=True))
+    """The critic's value of each of A-split's states, beside its true value."""
+    found = {}
+    for state, value, truth in zip("ABC", _values(model, np.eye(3)), (0.5, 1.0, 0.0), strict=True):
+        found |= {f"value_of_{state}": value, f"true_{state}": truth}
+    return found
 
 
 def gradient_variance(model: Any, env: VecEnv) -> dict[str, float]:

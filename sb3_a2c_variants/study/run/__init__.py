@@ -1,0 +1,1 @@
+"""Making a study's runs: in this process, in worker processes or on a Ray cluster."""
