@@ -35,6 +35,7 @@ def assert_steps_as_sb3(make_env, after_each_step=lambda ours, stock: None):
         results.append((stepper.step(actions), deepcopy(stock.step(actions))))
         assert_close(ours.unwrapped.reset_infos, stock.unwrapped.reset_infos)
         after_each_step(ours, stock)
+        stepper.refresh()
     for pair in results:
         assert_close(*pair)
     return ours
