@@ -55,6 +55,8 @@ def _action_remedy(space: Any) -> str | None:
     if isinstance(space, spaces.Box):
         return None if space.is_bounded() else "Give it finite bounds, best -1 and 1."
     if isinstance(space, spaces.MultiDiscrete):
+        if space.nvec.sum() > np.iinfo(space.nvec.dtype).max:
+            return f"Leave out its dtype: SB3 adds up the sizes, which overflows in {space.dtype}."
         return None if space.nvec.ndim == 1 else f"Use MultiDiscrete(nvec.ravel()), {convert}"
     if isinstance(space, spaces.MultiBinary):
         return None if isinstance(space.n, int) else f"Use MultiBinary({np.prod(space.shape)}), {convert}"
@@ -85,7 +87,7 @@ def with_python_sizes(space: spaces.Space) -> Iterator[spaces.Space]:
         part.nvec = nvec.astype(object)
     yield space
     for part, nvec in sizes:
-        part.nvec = nvec
+        part.nvec = nvec.astype(np.int64)  # In a narrow type, their sum could overflow.
 
 
 def map_parts(function: Callable[..., Any], first: Observations, *others: Observations) -> Observations:
@@ -130,10 +132,12 @@ def zero_based(indices: np.ndarray, space: spaces.Discrete | spaces.MultiDiscret
 
 
 def policy_input(observations: Observations, space: spaces.Space) -> Observations:
-    """The observations as SB3's policies expect them: they take every discrete space to start at zero."""
+    """The observations as SB3's policies expect them: discrete ones start at zero, and a lone number has an axis."""
     if isinstance(space, spaces.Dict):
         return {key: policy_input(observations[key], part) for key, part in space.spaces.items()}
-    return zero_based(observations, space) if isinstance(space, COUNTING) else observations
+    if isinstance(space, COUNTING):
+        return zero_based(observations, space)
+    return observations if space.shape else observations.reshape(-1, 1)
 
 
 def numbers_in(observation: Any, key: str | None, subject: Callable[[], str]) -> np.ndarray:
@@ -187,7 +191,7 @@ def _part_as_batch(observation: Any, key: str | None, space: Any) -> tuple[np.nd
             f"{_given_to_predict(key)} holds a NaN or an infinity, so no action would mean anything. "
             "Correct the data or the environment."
         )
-    if array.shape != shape and array.shape[1:] != shape and array.ndim in (3, 4):
+    if len(shape) == 3 and array.ndim in (3, 4) and array.shape[-3:] != shape:
         array = maybe_transpose(array, space)
     if array.shape == shape:
         return array[None], False

@@ -16,6 +16,8 @@ Step = tuple[Observations, np.ndarray, np.ndarray, Any]
 Locate = Callable[[int], str]
 """From an environment's index to words such as "environment 3 at step 120"."""
 
+REMEDY = "Correct the environment, or bound what it returns."
+
 # The modules that first take apart what an environment's step() and reset() return.
 _UNPACKERS = (
     "gymnasium.core",
@@ -37,7 +39,7 @@ def not_finite(quantity: str, where: str, remedy: str, kind: type[NotFiniteError
 def name_broken_interface(error: Exception) -> None:
     """Raise a clearer error than "not enough values to unpack", if an environment's result was the cause."""
     *_, (frame, _line) = traceback.walk_tb(error.__traceback__)
-    if frame.f_globals.get("__name__") in _UNPACKERS and not isinstance(error, EnvironmentFault):
+    if frame.f_globals.get("__name__") in _UNPACKERS:
         kind = TypeError if isinstance(error, TypeError) else ValueError
         raise kind(
             f"The environment does not keep to Gymnasium's interface ({error}). reset(seed=None, options=None) must "
@@ -57,6 +59,14 @@ def fitted_part(observation: Any, key: str | None, shape: tuple[int, ...], where
             f"for {shape}. Correct the environment or its observation_space."
         )
     return array.reshape(shape)
+
+
+def storable_part(observation: Any, key: str | None, shape: Any, dtype: Any, where: Callable[[], str]) -> np.ndarray:
+    """:func:`fitted_part`, for a batch of this ``dtype``. Stored as an integer, a NaN would pass for a number."""
+    array = fitted_part(observation, key, shape, where)
+    if dtype.kind != "f" and not is_finite(array):
+        raise not_finite(_named("observation", key), where(), REMEDY, EnvironmentFault)
+    return array
 
 
 class Checks:
@@ -87,19 +97,18 @@ class Checks:
         for key, shape in self._shapes.items():
             checked[key] = array = fitted_part(observations, key, shape, lambda: "the VecEnv")
             if not is_finite(array):
-                raise self.fault("observation", key, _first_faulty_row(array))
+                raise self._fault("observation", key, _first_faulty_row(array))
         return checked.get(None, checked)
 
     def rewards(self, rewards: Any) -> np.ndarray:
         # The time-limit bootstrap is added to the rewards, so they must be floats, in an array of our own.
         rewards = self._one_each("rewards", np.array(rewards, FLOAT32))
         if not all_finite(rewards):
-            raise self.fault("reward", None, _first_faulty_row(rewards))
+            raise self._fault("reward", None, _first_faulty_row(rewards))
         return rewards
 
-    def fault(self, quantity: str, key: str | None, index: int) -> NotFiniteError:
-        remedy = "Correct the environment, or bound what it returns."
-        return not_finite(_named(quantity, key), self.locate(index), remedy, EnvironmentFault)
+    def _fault(self, quantity: str, key: str | None, index: int) -> NotFiniteError:
+        return not_finite(_named(quantity, key), self.locate(index), REMEDY, EnvironmentFault)
 
     def _one_each(self, name: str, array: np.ndarray) -> np.ndarray:
         if array.size != self._n_envs:
@@ -111,22 +120,21 @@ class Checks:
     def _last_observation(self, info: dict[str, Any], index: int) -> None:
         """Only a time limit bootstraps from it. After a termination it may be anything."""
         observation = info.get("terminal_observation")
-        if info.get("TimeLimit.truncated") and observation is not None:
-            for key, array in self._fitted_last(observation, index).items():
-                if not is_finite(array):
-                    raise self.fault("terminal observation", key, index)
-        if self._under_wrappers and "terminal_observation" in info:
+        is_used = info.get("TimeLimit.truncated") and (observation is not None or self._under_wrappers)
+        if "terminal_observation" not in info or not (is_used or self._under_wrappers):
+            return
+        fitted: dict[str | None, Any] = {}
+        for key, shape in self._shapes.items():
             try:
-                fitted = self._fitted_last(observation, index)
+                array = fitted_part(observation, key, shape[1:], partial(self.locate, index))
             except ValueError:
-                if info.get("TimeLimit.truncated"):
+                if is_used:
                     raise
-                fitted = {key: np.full(shape[1:], np.nan, FLOAT32) for key, shape in self._shapes.items()}
-            info["terminal_observation"] = fitted.get(None, fitted)
-
-    def _fitted_last(self, observation: Any, index: int) -> dict[str | None, np.ndarray]:
-        where = partial(self.locate, index)
-        return {key: fitted_part(observation, key, shape[1:], where) for key, shape in self._shapes.items()}
+                array = np.full(shape[1:], np.nan, FLOAT32)  # Something that the wrappers can transform.
+            if is_used and not is_finite(array):
+                raise self._fault("terminal observation", key, index)
+            fitted[key] = array[()]
+        info["terminal_observation"] = fitted.get(None, fitted)
 
 
 def _named(quantity: str, key: str | None) -> str:

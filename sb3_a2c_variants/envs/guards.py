@@ -13,11 +13,12 @@ from functools import partial
 from typing import Any
 
 import gymnasium as gym
+import numpy as np
 from gymnasium.vector import AsyncVectorEnv
 from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecEnv
 
 from sb3_a2c_variants.common.spaces import parts
-from sb3_a2c_variants.envs.checks import fitted_part
+from sb3_a2c_variants.envs.checks import storable_part
 from sb3_a2c_variants.envs.remote import ProcessesEnded, call_on_each, lower_shield, raise_shield
 
 
@@ -66,29 +67,33 @@ class _Guard:
     """
     Stands in for ``step`` or ``reset`` among an environment's attributes.
 
-    :param index: The environment's place in its batch, for errors. ``None``: do not check shapes.
+    :param index: The environment's place in its batch, for errors. ``None``: do not check its observations.
     """
 
     def __init__(self, env: gym.Env, method: str, index: int | None) -> None:
         self.earlier = vars(env).get(method)
         self._env, self._method, self._index = env, method, index
-        shapes = {key: part.shape for key, part in parts(env.observation_space).items()}
-        self._shapes = {} if index is None else {key: shape for key, shape in shapes.items() if shape}
+        arrays = {} if index is None else parts(env.observation_space)
+        self._parts = [(key, part.shape, part.dtype) for key, part in arrays.items() if part.shape is not None]
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        result = (self.earlier or partial(getattr(type(self._env), self._method), self._env))(*args, **kwargs)
-        if self._method == "step":
-            observation, reward, terminated, truncated, info = result
-            if terminated or truncated:
-                observation = deepcopy(observation)
-            result = observation, reward, terminated, truncated, dict(info or {})
-            if terminated:
-                return result
-        else:
+        env, earlier = self._env, self.earlier
+        result = earlier(*args, **kwargs) if earlier else getattr(type(env), self._method)(env, *args, **kwargs)
+        if self._method == "reset":
             observation, _ = result
-        for key, shape in self._shapes.items():
-            fitted_part(observation, key, shape, lambda: f"environment {self._index}")
-        return result
+            self._check(observation)
+            return result
+        observation, reward, terminated, truncated, info = result
+        if not terminated:
+            self._check(observation)
+        if terminated or truncated:
+            observation = deepcopy(observation)
+        return observation, reward, terminated, truncated, dict(info or {})
+
+    def _check(self, observation: Any) -> None:
+        for key, shape, dtype in self._parts:
+            if not (type(observation) is np.ndarray and observation.shape == shape and observation.dtype is dtype):
+                storable_part(observation, key, shape, dtype, lambda: f"environment {self._index}")
 
 
 def _guard(env: gym.Env, index: int | None) -> None:

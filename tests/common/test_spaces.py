@@ -28,6 +28,7 @@ GRID = spaces.MultiDiscrete([[2, 3], [2, 2]])
         ((2,), CHOICE, "gymnasium.spaces"),
         (BOX, GRID, "action_space is MultiDiscrete(?s:.*)TransformAction"),
         (BOX, spaces.MultiBinary([2, 3]), r"Use MultiBinary\(6\)"),
+        (BOX, spaces.MultiDiscrete([100, 100], np.int8), "Leave out its dtype"),
         (BOX, spaces.Box(0, np.inf, (1,)), "finite bounds"),
         (BOX, spaces.Dict(x=BOX), "action_space is Dict.*TransformAction"),
         (BOX, spaces.Tuple([BOX]), "action_space is Tuple"),
@@ -68,7 +69,6 @@ ODD_ACTIONS = [
     spaces.Box(1, 1, (1,)),
     spaces.Discrete(1),
     spaces.Discrete(3, dtype=np.int8),
-    spaces.MultiDiscrete([100, 100], np.int8),
     spaces.MultiDiscrete([1]),
     spaces.MultiBinary(1),
 ]

@@ -8,9 +8,9 @@ import numpy as np
 from stable_baselines3.common.vec_env import DummyVecEnv
 
 from sb3_a2c_variants.common.kernels import all_finite, lean_kernel
-from sb3_a2c_variants.common.spaces import Observations
+from sb3_a2c_variants.common.spaces import Observations, is_finite
 from sb3_a2c_variants.compat.vec_env import take_reset_arguments
-from sb3_a2c_variants.envs.checks import Checks, Step, fitted_part
+from sb3_a2c_variants.envs.checks import Checks, Step, storable_part
 
 IMMUTABLE = (float, int, str, np.generic, type(None))
 
@@ -34,7 +34,7 @@ class DummyShortcut:
         vec_env, shape, scalars, is_integer = self._env, self._shape, self._scalars, self._is_integer
         batch: Any = vec_env.buf_obs.get(None)  # type: ignore[call-overload]
         rewards, dones, kept_infos, infos = vec_env.buf_rews, vec_env.buf_dones, vec_env.buf_infos, []
-        needs_full_check = not (self._is_float32 or is_integer)
+        some_ended = False
         vec_env.actions = actions
         dones.fill(False)
         for index, env in enumerate(vec_env.envs):
@@ -42,7 +42,7 @@ class DummyShortcut:
             kept_infos[index] = info = _copied(info) if info else {}
             info["TimeLimit.truncated"] = truncated and not terminated
             if terminated or truncated:
-                dones[index] = needs_full_check = True
+                dones[index] = some_ended = True
                 last = _copied(observation)
                 # Wrappers will change the last observation in the info that is passed on.
                 kept_infos[index] = {**info, "terminal_observation": last}
@@ -58,9 +58,11 @@ class DummyShortcut:
             else:
                 self._save(index, observation)
         step = self._observations() if batch is None else batch.copy(), rewards.copy(), dones.copy(), infos
-        if needs_full_check or not _both_finite(rewards if is_integer else batch.ravel(), rewards):
-            return self._checks.step(step)
-        return step
+        if self._is_float32:
+            is_sound = _both_finite(batch.ravel(), rewards)
+        else:
+            is_sound = all_finite(rewards) and (is_integer or all(map(is_finite, vec_env.buf_obs.values())))
+        return self._checks.step(step) if some_ended or not is_sound else step
 
     def reset(self) -> Observations:
         for index, arguments in enumerate(take_reset_arguments(self._env)):
@@ -73,13 +75,12 @@ class DummyShortcut:
         return batches.get(None, batches)
 
     def _save(self, index: int, observation: Any) -> None:
-        where = partial(self._checks.locate, index)
         for key, batch in self._env.buf_obs.items():
-            array = fitted_part(observation, key, batch.shape[1:], where)
-            # As an integer, a NaN would pass for an ordinary number.
-            if batch.dtype.kind != "f" and array.dtype.kind == "f" and not np.isfinite(array).all():
-                raise self._checks.fault("observation", key, index)
-            batch[index] = array
+            part = observation.get(key) if type(observation) is dict else None
+            if not (type(part) is np.ndarray and part.dtype is batch.dtype and part.shape == batch.shape[1:]):
+                where = partial(self._checks.locate, index)
+                part = storable_part(observation, key, batch.shape[1:], batch.dtype, where)
+            batch[index] = part
 
 
 def _copied(value: Any) -> Any:
