@@ -24,7 +24,7 @@ from sb3_a2c_variants import A3C, A2CVariant
 from sb3_a2c_variants.envs.statistics import with_statistics
 
 try:
-    from rl_zoo3 import ALGOS, create_test_env, enjoy, train
+    from rl_zoo3 import ALGOS, create_test_env, enjoy, exp_manager, train
     from rl_zoo3.exp_manager import ExperimentManager
 
     from sb3_a2c_variants.compat.rl_zoo import VariantExperiment
@@ -66,12 +66,17 @@ def _reopened(writer: ResultsWriter) -> tuple[Any, ...]:
     return partial(ResultsWriter, extra_keys=extra_keys, override_existing=False), (writer.file_handler.name,)
 
 
+class _MaskedEvaluation(callbacks.EvalCallback):
+    """A model with action masks refuses a plain ``EvalCallback``. This one gets the masks in :func:`_train`."""
+
+
 def _train() -> None:
     def evaluate(model: Any, env: VecEnv, **kwargs: Any) -> Any:
         return evaluate_policy(_with_masks(model, env), env, **kwargs)
 
     with (
         _swapped(vars(train), {"ExperimentManager": _experiment}),
+        _swapped(vars(exp_manager), {"EvalCallback": _MaskedEvaluation}),
         _swapped(vars(callbacks), {"evaluate_policy": evaluate}),
         _swapped(copyreg.dispatch_table, {ResultsWriter: _reopened}),
     ):

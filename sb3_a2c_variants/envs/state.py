@@ -26,8 +26,8 @@ from sb3_a2c_variants.envs.remote import ProcessesEnded, call_on_each, processes
 from sb3_a2c_variants.envs.statistics import running_statistics
 from sb3_a2c_variants.envs.vector.adapter import VectorEnvAdapter
 
-# The attributes that belong to the running process, not to the run.
-LIVE: dict[Any, tuple[str, ...]] = {
+# Attributes that are not saved, because they belong to the running process: open files, pipes and guards.
+NOT_SAVED: dict[Any, tuple[str, ...]] = {
     gym.Env: ("step", "reset"),
     Monitor | VecMonitor: ("results_writer", "t_start"),
     VecEnvWrapper: ("class_attributes",),
@@ -120,7 +120,7 @@ def _layers(outer: Any) -> list[Any]:
 
 
 def _describe(layer: Any) -> str:
-    """Enough to tell that the user has asked for another environment, whose settings must not be overwritten."""
+    """The layer's kind and settings. If the user has changed them, the saved state is not restored."""
     if isinstance(layer, AsyncVectorEnv):  # Its processes keep these, and describe their environments themselves.
         return f"AsyncVectorEnv({layer.autoreset_mode.value}, shared_memory={layer.shared_memory})"
     spec = vars(layer).get("spec")
@@ -131,8 +131,8 @@ def _describe(layer: Any) -> str:
 
 
 def _state_of(item: Any) -> dict[str, Any]:
-    """Box2D, MuJoCo and others pickle without complaint but leave their world out, so nothing may be left out."""
-    live = {name for kind, names in LIVE.items() if isinstance(item, kind) for name in names}
+    """Its attributes. Box2D and MuJoCo pickle without their simulation, so a pickle that omits any is refused."""
+    live = {name for kind, names in NOT_SAVED.items() if isinstance(item, kind) for name in names}
     state: Any = vars(item)
     if not isinstance(item, VecEnv):
         # This fails for a compiled class, whose state lies outside its attributes.

@@ -91,7 +91,7 @@ class AleSource(PoolSource):
                 f"episode returns will not be game scores. They always are with {ALE_FORM}.",
                 stacklevel=4,
             )
-        # The pool would keep the real rewards to itself, so one that does not clip takes its place.
+        # The pool would hide the real rewards, so it is replaced by one that does not clip, and the clipping is done here.
         self._clips = env.spec is not None and env.spec.kwargs.get("reward_clipping", True)
         if self._clips:
             self.env = self._new_pool()

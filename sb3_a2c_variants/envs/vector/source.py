@@ -17,6 +17,7 @@ from gymnasium.envs.classic_control.cartpole import CartPoleVectorEnv
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv, VectorWrapper
 from gymnasium.wrappers import TransformObservation
 
+from sb3_a2c_variants.common.overrides import overridden
 from sb3_a2c_variants.envs.guards import guard_for_good
 from sb3_a2c_variants.envs.remote import drop_stale_replies
 from sb3_a2c_variants.envs.vector.infos import Info
@@ -99,7 +100,7 @@ class CartPoleSource(Source):
     @staticmethod
     def fits(env: VectorEnv) -> bool:
         # A subclass with its own step or reset may have state that `restart` does not know.
-        return type(env).step is CartPoleVectorEnv.step and type(env).reset is CartPoleVectorEnv.reset
+        return type(env).step is CartPoleVectorEnv.step and not overridden(env, CartPoleVectorEnv, "reset")
 
     def restart(self, mask: np.ndarray) -> tuple[Any, Info]:
         env = self.env

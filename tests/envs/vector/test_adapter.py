@@ -337,6 +337,14 @@ def test_refusals_name_the_form_that_works(make, message, monkeypatch):
     env.close()
 
 
+def test_a_patched_reset_of_batched_cartpole_is_not_skipped(monkeypatch):
+    env = gym.make_vec("CartPole-v1", 2)
+    reset = type(env).reset
+    monkeypatch.setattr(type(env), "reset", lambda self, **kwargs: (2 * reset(self, **kwargs)[0], {}))
+    with pytest.raises(ValueError, match="did not select"):
+        VectorEnvAdapter(env)
+
+
 def test_an_ignored_mask_is_also_caught_while_running():
     env = VectorEnvAdapter(Corridor())
     env.vector_env.honours_mask = False
