@@ -91,7 +91,7 @@ class AleSource(PoolSource):
                 f"episode returns will not be game scores. They always are with {ALE_FORM}.",
                 stacklevel=4,
             )
-        # The pool would hide the real rewards, so it is replaced by one that does not clip, and the clipping is done here.
+        # A pool that clips would hide the real rewards, so we make one that does not, and clip here.
         self._clips = env.spec is not None and env.spec.kwargs.get("reward_clipping", True)
         if self._clips:
             self.env = self._new_pool()
