@@ -79,6 +79,7 @@ def _env_of_this_process() -> gym.Env:
 @contextmanager
 def shielded_from(signals: Sequence[int], env: Processes) -> Iterator[None]:
     """Let the environments' processes outlive these signals, which are often sent to every process of a job."""
+    signals = [number for number in signals if number != signal.SIGINT]  # The guards already see to Ctrl-C.
     # After an error an environment may be stuck and take no command, so the shield also falls when this file goes.
     with tempfile.NamedTemporaryFile(prefix="sb3-a2c-variants-") as flag:
         call_on_each(env, partial(raise_shield, signals=signals, flag=flag.name))

@@ -1,8 +1,6 @@
 import multiprocessing
 import threading
 
-import ale_py
-import envpool
 import gymnasium as gym
 import numpy as np
 import pytest
@@ -14,8 +12,6 @@ from sb3_a2c_variants.envs import VectorEnvAdapter
 from sb3_a2c_variants.envs.state import NotRestorable, capture, restore
 from tests.long_runs import batched, cartpoles, in_processes, pendulums, run_script
 from tests.toy_envs import Diary
-
-gym.register_envs(ale_py)
 
 
 def play(env, steps=30):
@@ -113,6 +109,7 @@ RESTORABLE = {
     "familiar names": one(Scheduler),
     "its own pickle": one(SavesItsWorld),
 }
+EXTRAS = {"Box2D": "Box2D", "MuJoCo": "mujoco", "Atari": "ale_py", "ale-py": "ale_py"}
 LEAVES_OUT = "leaves part of its state out"
 NOT_RESTORABLE = {
     "Box2D": (lambda: make_vec_env("LunarLander-v3"), f"LunarLander {LEAVES_OUT}"),
@@ -121,7 +118,10 @@ NOT_RESTORABLE = {
     "Box2D in processes": (lambda: in_processes(lambda: gym.make("LunarLander-v3")), LEAVES_OUT),
     "Box2D in a vector": (lambda: VectorEnvAdapter(gym.make_vec("LunarLander-v3", 2, "sync")), LEAVES_OUT),
     "Box2D in an async vector": (lambda: VectorEnvAdapter(gym.make_vec("LunarLander-v3", 2, "async")), LEAVES_OUT),
-    "envpool": (lambda: VectorEnvAdapter(envpool.make_gymnasium("CartPole-v1", num_envs=2)), "cannot be pickled"),
+    "envpool": (
+        lambda: VectorEnvAdapter(pytest.importorskip("envpool").make_gymnasium("CartPole-v1", num_envs=2)),
+        "cannot be pickled",
+    ),
     "ale-py's pool": (
         lambda: VectorEnvAdapter(gym.make_vec("ALE/Pong-v5", 1, reward_clipping=False)),
         "cannot be pickled",
@@ -144,6 +144,9 @@ def test_a_new_environment_goes_on_as_the_captured_one_does(name):
 
 @pytest.mark.parametrize("name", NOT_RESTORABLE)
 def test_what_would_not_truly_come_back_is_refused_and_left_working(name):
+    for word, module in EXTRAS.items():
+        if word in name:
+            pytest.importorskip(module)
     make_env, reason = NOT_RESTORABLE[name]
     env = under_way(make_env())
     with pytest.raises(NotRestorable, match=reason):
