@@ -3,6 +3,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import time
 
 import pytest
 import torch
@@ -113,3 +114,45 @@ def test_ablate_ends_with_the_report_and_its_status_tells_of_failed_runs(tmp_pat
     assert printed.splitlines()[-1] == f"Report: {tmp_path / 'results/mine/report.html'}"
     assert main(["report", "results/mine"]) == 0
     assert capsys.readouterr().out == printed
+
+
+def test_train_names_a_model_only_if_it_is_there(tmp_path):
+    words = [*TRAIN, "--out", "run", "--resume"]
+    assert main(words) == 0
+    first = A2CVariant.load("run/model.zip", env="CartPole-v1").policy.state_dict()
+    (tmp_path / "run" / "model.zip").unlink()
+    assert main(words) == 0
+    torch.testing.assert_close(A2CVariant.load("run/model.zip", env="CartPole-v1").policy.state_dict(), first)
+
+
+def test_train_does_not_resume_a_run_whose_data_has_changed(tmp_path, capsys):
+    with (tmp_path / "my_env.py").open("a") as file:
+        file.write("PAY = float(Path('pay').read_text())")
+    for pay, status in (("1", 0), ("1", 0), ("2.", 2)):
+        (tmp_path / "pay").write_text(pay)
+        time.sleep(0.02)  # A file written during a run is the run's own.
+        assert main(["train", "./my_env.py:Constant", "--steps", "10", "--out", "run", "--resume"]) == status
+    assert "pay has changed since the run in run read it" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "kept"), [("A2CVariant", "checkpoints/checkpoint_*"), ("A2C", "interrupted/model")]
+)
+def test_ctrl_c_keeps_the_work_so_far(tmp_path, algorithm, kept):
+    words = ["train", "./my_env.py:Faulty", "--algorithm", algorithm, "--env-kwargs.fault", "interrupt", "--out", "run"]
+    earlier = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        assert main(words) == 130
+    finally:
+        signal.signal(signal.SIGINT, earlier)
+    (path,) = tmp_path.glob(f"run/{kept}.zip")
+    assert 25 <= A2CVariant.load(path).num_timesteps <= 30
+
+
+def test_a_split_prints_the_critics_values_beside_the_true_ones(capsys):
+    assert main(["ablate", "a-split", "--seeds", "1", "--jobs", "0"]) == 0
+    lines = capsys.readouterr().out.split("own measures")[1].splitlines()
+    assert lines[1].split()[2:] == ["value", "of", "A", "true", "A", "value", "of", "B", "true", "B", "value", "of", "C", "true", "C"]
+    with_it, without = ([float(word) for word in line.split()[-6:]] for line in lines[3:5])
+    assert with_it == pytest.approx([0.5, 0.5, 1, 1, 0, 0], abs=0.04)
+    assert without == pytest.approx([0.5, 0.5, 0.75, 1, 0.25, 0], abs=0.04)

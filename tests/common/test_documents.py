@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from sb3_a2c_variants.common.documents import MAX_BYTES, read_file, read_value
-from sb3_a2c_variants.study import StudyError
+from sb3_a2c_variants.common.errors import SettingsError
 
 
 @pytest.mark.parametrize(
@@ -17,6 +17,8 @@ from sb3_a2c_variants.study import StudyError
         ("7e-4", 0.0007),
         ("-.5", -0.5),
         ("1.0", 1.0),
+        (".inf", float("inf")),
+        ("-.Inf", -float("inf")),
         ("1e38", 1e38),
         ("'1e5'", "1e5"),
         ("010", "010"),
@@ -83,5 +85,5 @@ LAUGHS = "a0: &a0 [1]\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n}, ' * 9}]\n" f
 )
 def test_refusals_name_the_cause(tmp_path, content, message):
     (tmp_path / "study.yaml").write_bytes(content)
-    with pytest.raises(StudyError, match=message):
+    with pytest.raises(SettingsError, match=message):
         read_file(tmp_path / "study.yaml")

@@ -21,3 +21,13 @@ def test_a_file_is_replaced_whole_or_not_at_all(tmp_path):
         file.write(b"second")
         raise KeyboardInterrupt
     assert list(path.parent.iterdir()) == [path] and path.read_bytes() == b"first"
+
+
+@pytest.mark.parametrize("mode", [0o400, 0o600, 0o664])
+def test_a_replacement_never_has_wider_permissions(tmp_path, mode):
+    path = tmp_path / "private"
+    path.touch()
+    path.chmod(mode)
+    with system.replacing(path) as file:
+        assert os.fstat(file.fileno()).st_mode & 0o777 & ~mode == 0
+    assert path.stat().st_mode & 0o777 == mode

@@ -93,6 +93,8 @@ class Faulty(Noisy):
                 raise RuntimeError("the <simulator> broke")
             if self.fault == "crash":
                 os.kill(os.getpid(), signal.SIGKILL)
+            if self.fault == "interrupt":
+                signal.raise_signal(signal.SIGINT)
             if self.fault == "wait":
                 Path(f"{self.flag}-{os.getpid()}").write_text(str(os.getppid()))
                 while Path(self.flag).exists():

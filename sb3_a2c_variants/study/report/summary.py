@@ -33,37 +33,40 @@ def strata(runs: pd.DataFrame, scales: pd.DataFrame, scope: str, metric: str) ->
 
 
 def summarise(runs: pd.DataFrame, scales: pd.DataFrame, baseline: str) -> pd.DataFrame:
-    envs = list(scales.index)
     rows: dict[tuple[str, str], dict[str, Any]] = {}
-    for scope in scopes(envs):
+    scores: dict[tuple[str, str], Strata] = {}
+    for scope in scopes(list(scales.index)):
         here = runs if scope == POOLED else runs[runs["env"] == scope]
         for variant, statuses in here.groupby("variant", sort=False)["status"].agg(list).items():
-            rows[scope, variant] = {"env": scope, "variant": variant} | {
-                name: statuses.count(name) for name in STATUSES
-            }
-        for metric in METRICS:
-            for variant, estimates in _estimates(strata(runs, scales, scope, metric), baseline).items():
-                rows[scope, variant] |= {metric + part: value for part, value in zip(_PARTS, estimates, strict=False)}
+            rows[scope, variant] = {"env": scope, "variant": variant}
+            rows[scope, variant] |= {status: statuses.count(status) for status in STATUSES}
+        scores |= {(scope, metric): strata(runs, scales, scope, metric) for metric in METRICS}
 
-    # Every comparison in the report is a chance of a false verdict, so they are judged together.
-    tests = [(row, metric) for row in rows.values() for metric in METRICS if f"{metric}_p" in row]
-    chances, p_values = (np.array([row[metric + part] for row, metric in tests]) for part in ("_improves", "_p"))
-    weights = np.array([len(envs) if row["env"] == POOLED else 1 for row, _ in tests])
-    for (row, metric), verdict in zip(tests, statistics.verdicts(chances, p_values, weights), strict=True):
-        row[f"{metric}_verdict"] = str(verdict)
+    compared = comparisons(scores, baseline)
+    for (scope, metric), by_variant in scores.items():
+        by_env = map(np.concatenate, zip(*by_variant.values(), strict=True))
+        extremes = [(np.nanmin(values), np.nanmax(values)) for values in by_env]
+        for variant, own in by_variant.items():
+            score = map(float, statistics.iqm_allowing_for_gaps(own, extremes))
+            values = (*score, *compared.get((scope, metric, variant), ()))
+            rows[scope, variant] |= {metric + part: value for part, value in zip(_PARTS, values, strict=False)}
     estimated = [metric + part for metric in METRICS for part in _PARTS]
     return pd.DataFrame(list(rows.values()), columns=["env", "variant", *STATUSES, *estimated])
 
 
-def _estimates(runs: Strata, baseline: str) -> dict[str, list[float]]:
-    """For each variant, the numbers that ``_PARTS`` names, as far as they exist."""
-    extremes = [
-        (np.nanmin(scores), np.nanmax(scores)) for scores in map(np.concatenate, zip(*runs.values(), strict=True))
-    ]
-    estimates = {}
-    for variant, scores in runs.items():
-        estimates[variant] = [*map(float, statistics.iqm_allowing_for_gaps(scores, extremes))]
-        if variant != baseline and baseline in runs:
-            chance, p_value = statistics.compare(scores, runs[baseline])
-            estimates[variant] += [*chance, p_value]
-    return estimates
+def comparisons(scores: dict[tuple[str, str], Strata], baseline: str) -> dict[tuple[str, str, str], tuple[Any, ...]]:
+    """By scope, metric and variant: the probability of improvement, its interval, the p-value and the verdict.
+
+    Each comparison is a chance of a false verdict, so all are judged together. One over all environments weighs as
+    much as those of the single environments put together.
+    """
+    found, weights = {}, []
+    for (scope, metric), by_variant in scores.items():
+        for variant, own in by_variant.items():
+            if variant != baseline and baseline in by_variant:
+                chance, p_value = statistics.compare(own, by_variant[baseline])
+                found[scope, metric, variant] = (*chance, p_value)
+                weights.append(len(own))
+    chances, p_values = (np.array([values[place] for values in found.values()]) for place in (0, -1))
+    verdicts = statistics.verdicts(chances, p_values, np.array(weights))
+    return {key: (*found[key], str(verdict)) for key, verdict in zip(found, verdicts, strict=True)}

@@ -70,3 +70,33 @@ def test_differences_show_defaults_and_leave_out_what_is_the_same(tmp_path):
 def test_a_folder_without_a_study_is_refused(tmp_path):
     with pytest.raises(StudyError, match=r"holds no study\.json"):
         Results(tmp_path)
+
+
+def test_the_untrained_policys_score_is_no_part_of_the_area(tmp_path):
+    results = write_folder(tmp_path, {("E", "a"): [run([untrained, 10, 30]) for untrained in (0, -1e6)]})
+    assert list(results.runs["area"]) == [20, 20]
+
+
+@pytest.mark.parametrize("gap", [run([0], "failed", "broke"), None], ids=["failed", "missing"])
+def test_losing_the_worst_runs_wins_no_verdict(tmp_path, gap):
+    whole = [run([0, seed, seed]) for seed in range(20)]
+    runs = {("E", "a"): whole, ("E", "lossy"): [gap] * 12 + whole[12:]}
+    runs["E", "good"] = [gap] + [run([0, 99 + seed, 99 + seed]) for seed in range(19)]
+    summary = write_folder(tmp_path, runs).summary.set_index("variant")
+    assert list(summary["final_verdict"][1:]) == list(summary["area_verdict"][1:]) == ["cannot tell", "better"]
+    lossy = summary.loc["lossy"]
+    assert lossy["final_improves_low"] < 0.5 and lossy["final_low"] < summary["final"]["a"]
+
+
+def test_a_failed_run_never_reaches_a_score(tmp_path):
+    results = write_folder(tmp_path, {("E", "a"): [run([0, 9, 9])] + [run([0], "failed", "broke")] * 2})
+    assert results.time_to_score({"E": 9})[["runs", "reached", "steps"]].to_numpy().tolist() == [[3, 1, np.inf]]
+
+
+def test_all_verdicts_of_a_report_are_corrected_together(tmp_path):
+    """Winning all 25 pairs of runs has p = 0.008: enough alone, but not as one environment of eight."""
+    low, high = ([run([0, level + seed, level + seed]) for seed in range(5)] for level in (0, 9))
+    runs = {(env, variant): high if (env, variant) == ("A", "b") else low for env in "ABCDEFGH" for variant in "ab"}
+    alone = write_folder(tmp_path / "one", {key: runs[key] for key in [("A", "a"), ("A", "b")]}).summary
+    assert alone["final_verdict"][1] == "better"
+    assert set(write_folder(tmp_path / "eight", runs).summary["final_verdict"].dropna()) == {"cannot tell"}

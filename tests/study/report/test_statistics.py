@@ -68,3 +68,18 @@ def test_verdicts_allow_for_the_number_of_variants():
     assert list(statistics.verdicts(np.array([0.8]), np.array([0.03]))) == ["better"]
     many = statistics.verdicts(np.array([0.8, 0.1, 0.5, 0.5]), np.array([0.03, 0.001, 0.9, 0.9]))
     assert list(many) == ["cannot tell", "worse", "cannot tell", "cannot tell"]
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_verdicts_against_holms_method_step_by_step(seed):
+    rng = np.random.default_rng(seed)
+    p_values, weights = 10 ** rng.uniform(-3.5, -1, 8), rng.choice([1, 4], 8)
+    undecided = set(range(8))
+    while clear := {i for i in undecided if p_values[i] <= 0.05 * weights[i] / weights[list(undecided)].sum()}:
+        undecided -= clear
+    assert set(np.flatnonzero(statistics.verdicts(np.ones(8), p_values, weights) == "cannot tell")) == undecided
+
+
+def test_the_p_value_of_few_runs_is_exact():
+    p_value = statistics.probability_of_improvement([np.arange(5) + 9], [np.arange(5)])[1]
+    assert p_value == pytest.approx(2 / 252)

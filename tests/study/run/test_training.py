@@ -21,6 +21,19 @@ WEIGHTS = {"measures": ["./my_env.py:weight_sum"]}
         ("{gamma: 1.5}", r"line 6: gamma.*1.5.*\(variant 'last' on CartPole-v1\)"),
         ("{normalize: {norm_rewards: no}}", r"line 6: unknown normalize setting .* Did you mean 'norm_reward'\?"),
         ("{seed: 3}", "same seeds"),
+        ("{normalize: {norm_obs: 'false'}}", "line 6: norm_obs is 'false', but must be true or false"),
+        ("{normalize: {clip_obs: '5'}}", "line 6: clip_obs is '5', but must be a number"),
+        ("{policy_kwargs: {ortho_init: flase}}", "line 6: ortho_init is 'flase'"),
+        ("{policy: MlpLstmPolicy, policy_kwargs: {shared_lstm: 'no'}}", "line 6: shared_lstm is 'no'"),
+        ("{policy_kwargs: {net_arch: {pi: [8], fv: [8]}}}", "line 6: unknown part of net_arch 'fv'"),
+        ("{policy_kwargs: {net_arch: 64}}", "line 6: net_arch is 64"),
+        ("{policy_kwargs: {activation_fn: 3}}", "line 6: torch.nn has no '3'"),
+        ("{policy_kwargs: {lr_schedule: 1}}", "line 6: .* is given its lr_schedule automatically"),
+        ("{policy_kwargs: {optimizer_kwargs: {centered: 'false'}}}", "line 6: centered is 'false'"),
+        ("{policy_kwargs: {optimizer_class: Adam, optimizer_kwargs: {lr: 1}}}", "line 6: Adam is given its lr"),
+        ("{env_kwargs: {sutton_barto_reward: flase}}", "line 6: sutton_barto_reward is 'flase'"),
+        ("{wrappers: [{TimeAwareObservation: {flatten: 'off'}}]}", "line 6: flatten is 'off'"),
+        ("{env: './my_env.py:Constant', env_kwargs: {length: '7'}}", "line 6: length is '7'"),
         ("{env: CartPol-v1}", "Did you mean: `CartPole`"),
         ("{env: 'builtins:dict'}", "not a subclass of Env"),
         ("{wrappers: ['builtins:print']}", "not a subclass of Wrapper"),
@@ -237,3 +250,60 @@ def test_a_long_run_goes_on_from_its_checkpoint_to_the_same_curve(home, monkeypa
     assert resumed.drop(columns="seconds").equals(whole.drop(columns="seconds"))
     assert resumed["seconds"].is_monotonic_increasing
     assert not list(home.glob("out/**/*.zip"))
+
+
+@pytest.mark.parametrize("algorithm", ["A2C", "A2CVariant", "A3C"])
+def test_evaluation_has_the_statistics_of_a_normalising_wrapper(home, algorithm):
+    (home / "far.py").write_text(
+        "from my_env import Constant\n"
+        "class Far(Constant):\n"
+        "    def observe(self):\n"
+        "        return super().observe() + 8\n"
+        "def mean_and_count(model, env):\n"
+        "    rms = env.get_attr('obs_rms')[0]\n"
+        "    return {'mean': rms.mean[0], 'count': rms.count, 'trained': model.env.get_attr('obs_rms')[0].count}"
+    )
+    base = {"algorithm": algorithm, "n_envs": 4, "steps": 400, "measures": ["./far.py:mean_and_count"]}
+    study = tiny_study(
+        home, base=base | {"wrappers": ["NormalizeObservation"]}, envs="./far.py:Far", seeds=1, eval={"every": 200}
+    )
+    last = run_here(study, home).curves.iloc[-1]
+    assert last["mean"] == pytest.approx(8, abs=0.5) and last["count"] == last["trained"] > 1
+
+
+def test_a_run_that_diverges_is_a_result(home):
+    variants = {"stock": {}, "ours": OURS}
+    runs = run_here(tiny_study(home, base={"learning_rate": 1e38}, seeds=1, variants=variants), home).runs
+    assert list(runs["status"]) == ["diverged"] * 2
+
+
+def test_an_error_in_an_environments_process_fails_the_run(home):
+    (home / "second.py").write_text(
+        "from my_env import Faulty\n"
+        "class Second(Faulty):\n"
+        "    def reset(self, *, seed=None, options=None):\n"
+        "        self.fault = 'raise' if seed == 1 else self.fault\n"
+        "        return super().reset(seed=seed)"
+    )
+    base = {"n_envs": 2, "vectorize": "subprocess", "steps": 100}
+    (run,) = run_here(tiny_study(home, base=base, envs="./second.py:Second", seeds=1), home).runs.itertuples()
+    assert run.status == "failed" and "an environment's process ended" in run.error
+
+
+def test_infinity_is_read_and_stored_as_plain_json(home):
+    (home / "study.yaml").write_text("envs: [CartPole-v1]\nsteps: 10\nseeds: 1\ngrid: {max_grad_norm: [.inf, 1]}")
+    results = run_here(Study.load(home / "study.yaml"), home)
+    assert list(results.runs["status"]) == ["done"] * 2
+    assert list(results.differences["max_grad_norm"]) == [".inf", "1"]
+    assert not any("Infinity" in path.read_text() for path in home.glob("out/**/*.json"))
+
+
+def test_an_environment_gets_its_data_as_it_was_written(home, monkeypatch):
+    (home / "keeper.py").write_text(
+        "from my_env import Constant\nclass Keeper(Constant):\n    def __init__(self, data):\n        self.data = data"
+    )
+    (home / "mine.yaml").write_text("base:\n  env_kwargs: {data: {BRK.B: 1, 0: 1, '1': 1, x.y: {a.b: 1}}}")
+    monkeypatch.chdir(home)
+    changes = {"env_kwargs": {"data": {2: 2, "x.y": {"c": 2}}}, "env_kwargs.data.BRK.B": 2, "env_kwargs.data.0": 2}
+    (data,) = make_model("./keeper.py:Keeper", preset="mine.yaml", **changes).env.get_attr("data")
+    assert data == {"BRK.B": 2, 0: 2, "1": 1, 2: 2, "x.y": {"a.b": 1, "c": 2}}

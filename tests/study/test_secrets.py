@@ -1,0 +1,75 @@
+"""Keys and passwords reach the environment, and nothing that people pass around."""
+
+import pytest
+
+from sb3_a2c_variants.cli import main
+from sb3_a2c_variants.study import Results, StudyError
+from tests.study.conftest import run_here, tiny_study
+from tests.study.folders import run, write_folder
+
+BROKER = """
+from my_env import Constant
+
+class Broker(Constant):
+    def __init__(self, api_key, account=None, url=None):
+        super().__init__()
+        self.api_key, self.given = api_key, (api_key, account, url)
+        print("logging in with", self.given, flush=True)
+
+    def pay(self, action):
+        if self.steps == 30 and self.api_key.endswith("expired"):
+            raise PermissionError(f"refused {self.given}")
+        return float(len(self.api_key))
+"""
+STUDY = """
+envs: [./broker.py:Broker]
+steps: 40
+seeds: 1
+eval: {episodes: 1, every: 40}
+base:
+  algorithm: A2C
+  env_kwargs:
+    account: {user: me, Password: s3cr3t-a}
+    url: postgres://me:s3cr3t-b@db/prices?token=s3cr3t-c
+grid:
+  env_kwargs.api_key: [s3cr3t-d, s3cr3t-expired, "${BROKER}"]
+"""
+
+
+@pytest.fixture(autouse=True)
+def _broker(home, monkeypatch):
+    (home / "broker.py").write_text(BROKER)
+    monkeypatch.chdir(home)
+    monkeypatch.setenv("BROKER", "s3cr3t-from-variable")
+
+
+def test_no_secret_is_stored_or_printed(home, capfd):
+    (home / "study.yaml").write_text(STUDY)
+    assert main(["ablate", "study.yaml", "--out", "out", "--jobs", "1"]) == 1
+    runs = Results("out").runs
+    assert list(runs["final"].fillna(0)) == [5 * len("s3cr3t-d"), 0, 5 * len("s3cr3t-from-variable")]
+    assert "refused ('<hidden" in runs["error"][1]
+    assert "logging in with ('********'" in (home / "out" / "output.log").read_text()
+    assert [path for path in home.glob("out/**/*") if path.is_file() and b"s3cr3t" in path.read_bytes()] == []
+    assert "s3cr3t" not in "".join(capfd.readouterr())
+
+
+def test_an_error_before_the_runs_holds_no_secret(home):
+    study = tiny_study(home, envs="./broker.py:Broker", base={"env_kwargs": {"account": {"pin": 987654}}})
+    with pytest.raises(StudyError, match="api_key") as caught:  # Gymnasium's message lists all arguments.
+        run_here(study, home)
+    assert "987654" not in str(caught.getrepr(style="native"))
+
+
+def test_a_variable_that_is_not_set_is_named_with_its_line(home, monkeypatch, capsys):
+    monkeypatch.delenv("BROKER")
+    (home / "study.yaml").write_text(STUDY)
+    assert main(["ablate", "study.yaml", "--jobs", "0"]) == 2
+    assert "line 12: the environment variable BROKER is not set" in capsys.readouterr().err
+
+
+def test_the_secrets_in_a_folder_from_an_earlier_release_stay_out_of_its_report(home):
+    points = {"b": {"env_kwargs": {"token": "s3cr3t-old"}}}
+    runs = {("E", "b"): [run([0], "failed", "refused s3cr3t-old")], ("E", "a"): [None]}
+    page = write_folder(home / "out", runs, points).report().read_text(encoding="utf-8")
+    assert "env_kwargs.token" in page and "s3cr3t" not in page
