@@ -1,14 +1,14 @@
 """Read a preset, and put it under other settings."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from sb3_a2c_variants.common.documents import read_file
 from sb3_a2c_variants.common.errors import SettingsError
 from sb3_a2c_variants.common.rules import key_in, refuse_unknown_keys, suggestion
-from sb3_a2c_variants.presets.settings import SETTINGS, Settings, checked, merge
+from sb3_a2c_variants.presets.settings import RUN_RULES, SETTINGS, Settings, merge
 
 Preset = str | os.PathLike[str] | Mapping[str, Any]
 
@@ -34,19 +34,16 @@ def load_preset(name: Preset, env: str | None = None, root: str | Path = ".") ->
     return _load(name, env, Path(root), None, _MAX_CHAIN)
 
 
-def with_preset(given: Settings, env: str | None, root: Path) -> Settings:
-    """The settings, checked, over those of the ``preset`` that they name."""
-    return checked(_over_preset(given, env, root, _MAX_CHAIN))
-
-
-def _over_preset(given: Settings, env: str | None, root: Path, chain: int) -> Settings:
-    own = {key: value for key, value in given.items() if key != "preset"}
-    if given.get("preset") is None:
-        return own
-    key = key_in(given, "preset")
-    if not chain:
-        raise SettingsError("presets name each other in a circle. Remove one `preset`.", key)
-    return merge(_load(checked({key: given[key]})[key], env, root, key, chain - 1), own)
+def with_preset(layers: Sequence[Settings], env: str | None, root: Path, chain: int = _MAX_CHAIN) -> Settings:
+    """The layers of settings merged, over those of the ``preset`` that they name."""
+    given = merge(*layers)
+    key, preset = key_in(given, "preset"), {}
+    if given.get(key) is not None:
+        RUN_RULES["preset"].require(key, given[key])
+        if not chain:
+            raise SettingsError("presets name each other in a circle. Remove one `preset`.", key)
+        preset = _load(given[key], env, root, key, chain - 1)
+    return {name: value for name, value in merge(preset, *layers).items() if name != "preset"}
 
 
 def _load(name: Preset, env: str | None, root: Path, key: str | None, chain: int) -> Settings:
@@ -65,7 +62,7 @@ def _load(name: Preset, env: str | None, root: Path, key: str | None, chain: int
     if env not in envs:
         asked = env or "an environment without an id"
         raise SettingsError(f"{title} has no settings for {asked}, only for {', '.join(envs)}.", key)
-    return _over_preset(merge(base | envs[env]), env, root, chain)
+    return with_preset([base | envs[env]], env, root, chain)
 
 
 def _find(name: str, root: Path, key: str | None) -> Path:

@@ -3,7 +3,6 @@ import shutil
 import signal
 import subprocess
 import sys
-import time
 
 import pytest
 import torch
@@ -130,7 +129,6 @@ def test_train_does_not_resume_a_run_whose_data_has_changed(tmp_path, capsys):
         file.write("PAY = float(Path('pay').read_text())")
     for pay, status in (("1", 0), ("1", 0), ("2.", 2)):
         (tmp_path / "pay").write_text(pay)
-        time.sleep(0.02)  # A file written during a run is the run's own.
         assert main(["train", "./my_env.py:Constant", "--steps", "10", "--out", "run", "--resume"]) == status
     assert "pay has changed since the run in run read it" in capsys.readouterr().err
 
@@ -152,7 +150,7 @@ def test_ctrl_c_keeps_the_work_so_far(tmp_path, algorithm, kept):
 def test_a_split_prints_the_critics_values_beside_the_true_ones(capsys):
     assert main(["ablate", "a-split", "--seeds", "1", "--jobs", "0"]) == 0
     lines = capsys.readouterr().out.split("own measures")[1].splitlines()
-    assert lines[1].split()[2:] == ["value", "of", "A", "true", "A", "value", "of", "B", "true", "B", "value", "of", "C", "true", "C"]
+    assert " ".join(lines[1].split()[2:]) == "value of A true A value of B true B value of C true C"
     with_it, without = ([float(word) for word in line.split()[-6:]] for line in lines[3:5])
     assert with_it == pytest.approx([0.5, 0.5, 1, 1, 0, 0], abs=0.04)
     assert without == pytest.approx([0.5, 0.5, 0.75, 1, 0.25, 0], abs=0.04)

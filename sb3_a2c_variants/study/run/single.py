@@ -8,7 +8,7 @@ from filelock import FileLock, Timeout
 
 from sb3_a2c_variants.common.rules import POSITIVE
 from sb3_a2c_variants.common.system import replacing
-from sb3_a2c_variants.presets.settings import Settings, count, merge
+from sb3_a2c_variants.presets.settings import Settings, count
 from sb3_a2c_variants.study.errors import StudyError
 from sb3_a2c_variants.study.folder import identity, read_json, write_json
 from sb3_a2c_variants.study.run import models, training
@@ -39,7 +39,7 @@ def setup_of(env: str, seed: int, settings: Settings) -> Setup:
     if "env" in settings:
         raise StudyError(f"the environment is given twice: as {env} and as {settings['env']}.")
     root = Path.cwd()
-    return Setup.create(complete(merge(settings, {"env": env}), root, DEFAULT_STEPS), root)
+    return Setup.create(complete([settings, {"env": env}], root, DEFAULT_STEPS), root)
 
 
 def train(

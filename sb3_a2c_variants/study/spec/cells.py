@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from sb3_a2c_variants.common.rules import Rule, key_in, refuse_unknown_keys
-from sb3_a2c_variants.presets.settings import SETTINGS, Settings, count, merge
+from sb3_a2c_variants.presets.settings import SETTINGS, Settings, count
 from sb3_a2c_variants.study.errors import StudyError
 from sb3_a2c_variants.study.spec.run_setup import MAX_SEED, Setup
 from sb3_a2c_variants.study.spec.settings import complete, show, stored
@@ -50,7 +50,7 @@ def expand(document: Settings, root: Path) -> list[Cell]:
     seeds, environments = _seeds(document), _environments(document)
     variants = list(_variants(document, len(environments)))
     shorthand = {key: value for key, value in document.items() if key in ("steps", "eval") and value is not None}
-    base = merge(shorthand, _mapping(document, "base"))
+    base = _mapping(document, "base")
     cells: list[Cell] = []
     runs = 0
     for env, env_settings in environments.items():
@@ -62,8 +62,8 @@ def expand(document: Settings, root: Path) -> list[Cell]:
         for name, family, point, own in variants:
             by_env = _mapping(own, "envs")
             refuse_unknown_keys(by_env, environments, "environment")
-            layers = (base, _but(env_settings, "seeds"), _but(own, "envs"), _mapping(by_env, env), point)
-            setup = Setup.create(complete(merge({"env": env}, *layers), root), root)
+            layers = (shorthand, base, _but(env_settings, "seeds"), _but(own, "envs"), _mapping(by_env, env), point)
+            setup = Setup.create(complete([{"env": env}, *layers], root), root)
             cells.append(Cell(name, env, family, stored(point), setup, env_seeds))
     return cells
 

@@ -3,7 +3,7 @@
 import json
 import math
 import numbers
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -25,9 +25,9 @@ _EVAL_RULES = {
 }
 
 
-def complete(given: Settings, root: Path, default_steps: int | None = None) -> Settings:
-    """Put the preset and the defaults under the given settings, and check those that a study reads itself."""
-    settings = with_preset(given, checked(given)["env"], root)
+def complete(layers: Sequence[Settings], root: Path, default_steps: int | None = None) -> Settings:
+    """Put the preset and the defaults under the layers of settings, and check those that a study reads itself."""
+    settings = checked(with_preset(layers, checked(merge(*layers))["env"], root))
     if settings.setdefault("steps", default_steps) is None:
         raise StudyError(f"no steps are given for {settings['env']}. Add a line such as `steps: 100_000`.")
     for key, value in settings.items():
