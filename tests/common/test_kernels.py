@@ -22,11 +22,11 @@ def test_a_users_own_jitclass_compiles():
 
 def trained():
     settings = [{"actions": "box"}, {"observations": "discrete"}, {"actions": "multi_binary"}]
-    models = [small_model(diaries(**each), engine="numba").learn(30) for each in settings]
+    models = [small_model(diaries(**each)).learn(30) for each in settings]
     return np.concatenate([learned(model) for model in models]).tolist()
 
 
-def test_kernels_give_the_same_as_plain_python():
+def test_training_gives_the_same_when_numba_is_told_not_to_compile():
     code = f"from {__name__} import trained; print(trained())"
     variables = os.environ | {"NUMBA_DISABLE_JIT": "1"}
     run = subprocess.run([sys.executable, "-c", code], cwd=ROOT, env=variables, capture_output=True, text=True)
