@@ -15,8 +15,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
-from sb3_a2c_variants import arguments
 from sb3_a2c_variants.common.kernels import kernel, lean_subkernel, subkernel
+from sb3_a2c_variants.common.rules import FRACTION, NONE, whole
 
 
 class Trace(NamedTuple):
@@ -173,7 +173,8 @@ def estimate(
     :param bootstrap_steps: The n of n-step; ``None`` runs to the trajectory's end.
     :param ratios: For V-trace, pi / mu of each action. They are cut at 1.
     """
-    arguments.check(gamma=gamma, gae_lambda=gae_lambda, bootstrap_steps=bootstrap_steps)
+    FRACTION.check(gamma=gamma, gae_lambda=gae_lambda)
+    (NONE | whole(1)).check(bootstrap_steps=bootstrap_steps)
     steps = np.size(rewards)
     reward_column, value_column = column("rewards", rewards, steps), column("values", values, steps)
     ratio_column = np.ones((steps, 1)) if ratios is None else np.minimum(1.0, column("ratios", ratios, steps))

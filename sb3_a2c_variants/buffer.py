@@ -11,15 +11,41 @@ from stable_baselines3.common.preprocessing import is_image_space
 
 from sb3_a2c_variants.advantages import Trace, fill_advantages
 from sb3_a2c_variants.common.kernels import FLOAT32
+from sb3_a2c_variants.common.overrides import overridden
 from sb3_a2c_variants.common.spaces import Observations, concatenate, map_parts, parts
-from sb3_a2c_variants.engines.base import Batch, Memory, Tails
 
 # The arrays with one number for each step and environment, and those that SB3's get() lays out flat.
 TABLES = ("rewards", "episode_starts", "values", "log_probs", "advantages", "returns")
 FLATTENED = ("observations", "actions", "values", "log_probs", "advantages", "returns")
 
 
-class Bootstrap(NamedTuple):
+# A fast path stands in for these of SB3's methods, unless a user has changed them.
+REPLACED = ("reset", "add", "compute_returns_and_advantage", "get", "_get_samples")
+
+Memory = Any
+"""A recurrent policy's state, an array with the environments on its second-last axis; otherwise ``None``."""
+
+
+class Bootstraps(NamedTuple):
+    """Observations whose values are in the targets. Each follows step ``steps[k]`` of environment ``envs[k]``."""
+
+    observations: Observations
+    steps: np.ndarray
+    envs: np.ndarray
+
+
+class Batch(NamedTuple):
+    """A rollout with a row for each sample, step after step. ``episode_starts`` keeps its ``(steps, envs)`` shape."""
+
+    observations: Observations
+    actions: np.ndarray
+    masks: np.ndarray | None
+    episode_starts: np.ndarray
+    first_memory: Memory
+    bootstraps: Bootstraps | None
+
+
+class TimeLimitCut(NamedTuple):
     """The episodes that a time limit cut at one step: ``gamma * values`` has been added to their rewards."""
 
     step: int
@@ -47,9 +73,20 @@ class VariantBuffer(RolloutBuffer):
     _before_own_get: dict[str, Any]
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
-        self._has_own_add = overrides(type(self), "add")
         self._clear_extras()
         super().__init__(*args, **kwargs)
+        self.find_own_methods()
+
+    def find_own_methods(self) -> None:
+        """Set ``own_methods``: those that a subclass or a patch has changed, which must then be called."""
+        ours = DictVariantBuffer if isinstance(self, DictRolloutBuffer) else VariantBuffer
+        self.own_methods = {name for name in REPLACED if overridden(self, ours, name)}
+        stock = ours.__bases__[-1]
+        if name := overridden(stock, stock, "reset", "compute_returns_and_advantage"):
+            raise ValueError(
+                f"{stock.__name__}.{name} has been patched, but this buffer has one of its own, so the patch would "
+                "be ignored. Put it in a subclass, and pass that as rollout_buffer_class."
+            )
 
     def reset(self) -> None:
         # New arrays, as in stock: a callback may have kept the old ones.
@@ -79,40 +116,45 @@ class VariantBuffer(RolloutBuffer):
 
     # Filling
 
-    def begin_rollout(self, steps: int, memory: Memory) -> None:
+    def begin_rollout(self, steps: int, memory: Memory, full_episodes: bool) -> None:
         self.buffer_size = steps
         self.reset()
-        if type(self).reset is not VariantBuffer.reset:  # It may not have called ours.
+        if "reset" in self.own_methods:  # It may not have called ours.
             self._clear_extras()
         self.first_memory = memory
+        self.episode_lengths = np.zeros(self.n_envs, int) if full_episodes else None
 
-    def begin_step(self, observations: Observations, episode_starts: np.ndarray, masks: np.ndarray | None) -> None:
-        """Copy what the policy is about to see, before the environment can overwrite it."""
+    def add_step(
+        self,
+        observations: Observations,
+        episode_starts: np.ndarray,
+        masks: np.ndarray | None,
+        actions: np.ndarray,
+        rewards: np.ndarray,
+        values: np.ndarray,
+        log_probs: np.ndarray,
+    ) -> None:
+        """SB3's ``add``, for arrays."""
         step = self.pos
+        if masks is not None:
+            self.masks.append(masks)
+        if "add" in self.own_methods:
+            tensors = self.to_torch(values[:, None]), self.to_torch(log_probs)
+            self.add(observations, actions, rewards, episode_starts, *tensors)
+            return
         if isinstance(observations, dict):
             for key, rows in self.observations.items():
                 rows[step] = observations[key].reshape(rows.shape[1:])
         else:
             self.observations[step] = observations if observations.ndim > 1 else observations[:, None]
-        self.episode_starts[step] = episode_starts
-        if masks is not None:
-            self.masks.append(masks)
-
-    def end_step(self, actions: np.ndarray, rewards: np.ndarray, values: np.ndarray, log_probs: np.ndarray) -> None:
-        step = self.pos
-        if self._has_own_add:
-            observations = map_parts(lambda rows: rows[step].copy(), self.observations)
-            starts = self.episode_starts[step] != 0
-            self.add(observations, actions, rewards, starts, self.to_torch(values[:, None]), self.to_torch(log_probs))
-            return
-        self.actions[step] = actions.reshape(self.n_envs, self.action_dim)
+        self.episode_starts[step], self.actions[step] = episode_starts, actions.reshape(self.n_envs, self.action_dim)
         self.rewards[step], self.values[step], self.log_probs[step] = rewards, values, log_probs
         self.pos = step + 1
 
     def bootstrap(self, rewards: np.ndarray, envs: np.ndarray, observations: Observations, values: np.ndarray) -> None:
         """Add the value of the true last ``observations`` of ``envs`` to this step's ``rewards``, as stock does."""
         rewards[envs] += self.gamma * values
-        self.bootstraps.append(Bootstrap(self.pos, envs, observations, values, self.gamma))
+        self.bootstraps.append(TimeLimitCut(self.pos, envs, observations, values, self.gamma))
 
     def resize(self, steps: int) -> None:
         """Make room for more steps, or drop the unused ones."""
@@ -130,18 +172,55 @@ class VariantBuffer(RolloutBuffer):
         self.last_observations, self.last_values, self.last_dones = last_observations, last_values, last_dones
         self._compute_targets()
 
-    def open_state(self) -> dict[str, Any]:
+    def state_dict(self) -> dict[str, Any]:
         """A rollout that is not yet complete, for a checkpoint."""
-        state = {name: value for name, value in vars(self).items() if name not in ("device", "_layout", "_has_own_add")}
+        state = {name: value for name, value in vars(self).items() if name not in ("device", "_layout", "own_methods")}
         return state | {"bootstraps": [tuple(each) for each in self.bootstraps]}
 
-    def reopen(self, state: dict[str, Any]) -> None:
+    def load_state_dict(self, state: dict[str, Any]) -> None:
         settings = {name: getattr(self, name) for name in ("gamma", "gae_lambda", "bootstrap_steps")}
-        vars(self).update(state | settings, bootstraps=[Bootstrap(*each) for each in state["bootstraps"]])
+        vars(self).update(state | settings, bootstraps=[TimeLimitCut(*each) for each in state["bootstraps"]])
 
     # Training
 
-    def prepare(self) -> None:
+    def batch(self, with_bootstraps: bool) -> Batch:
+        """The rollout for an engine, and if asked the observations after it and at its time limits."""
+        self._prepare()
+        if "get" in self.own_methods or "_get_samples" in self.own_methods:
+            self._take_own_samples()
+        rows = self.buffer_size * self.n_envs
+        return Batch(
+            map_parts(lambda array: array.reshape(rows, *array.shape[2:]), self.observations),
+            self.actions.reshape(rows, self.action_dim),
+            np.concatenate(self.masks) if self.masks else None,
+            self.episode_starts,
+            self.first_memory,
+            self._bootstraps() if with_bootstraps else None,
+        )
+
+    def trace(self) -> Trace:
+        shape = self.episode_starts.shape
+        return Trace(
+            as_float32(self.episode_starts),
+            self.last_dones,
+            ones(shape, np.float32) if self.ratios is None else self.ratios,
+            float(self.gamma),
+            float(self.gae_lambda),
+            int(self.bootstrap_steps or shape[0]),
+        )
+
+    def correct_for_lag(self, log_probs: np.ndarray, values: np.ndarray) -> None:
+        """V-trace: new targets from a newer policy's ``log_probs``, and its ``values`` of all of :meth:`batch`."""
+        shape, samples = self.rewards.shape, self.rewards.size
+        self.ratios = np.exp(np.minimum(log_probs.reshape(shape) - as_float32(self.log_probs), 0))
+        self.values, self.last_values = values[:samples].reshape(shape), values[samples : samples + self.n_envs]
+        self._compute_targets(values[samples + self.n_envs :])
+
+    def time_limit_derivatives(self, d_rewards: np.ndarray) -> list[np.ndarray]:
+        """A loss's derivatives by the time-limit values, from those by the rewards that they are part of."""
+        return [as_float32(each.gamma * d_rewards[each.step, each.envs]) for each in self.bootstraps]
+
+    def _prepare(self) -> None:
         """Undo any ``get()``, and honour a discount or horizon that a callback has set since the targets."""
         if self._before_own_get:
             vars(self).update(self._before_own_get)
@@ -155,44 +234,8 @@ class VariantBuffer(RolloutBuffer):
         if self._settings_used and self._settings_used != (self.gamma, self.gae_lambda, self.bootstrap_steps):
             self._compute_targets()
 
-    def batch(self, with_tails: bool) -> Batch:
-        """The rollout for an engine, and if asked the observations after it and at its time limits."""
-        if overrides(type(self), "get", "_get_samples"):
-            self._take_own_samples()
-        rows = self.buffer_size * self.n_envs
-        return Batch(
-            map_parts(lambda array: array.reshape(rows, *array.shape[2:]), self.observations),
-            self.actions.reshape(rows, self.action_dim),
-            np.concatenate(self.masks) if self.masks else None,
-            self.episode_starts,
-            self.first_memory,
-            self._tails() if with_tails else None,
-        )
-
-    def trace(self) -> Trace:
-        shape = self.episode_starts.shape
-        return Trace(
-            as_float32(self.episode_starts),
-            self.last_dones,
-            constant_table(shape, np.float32) if self.ratios is None else self.ratios,
-            float(self.gamma),
-            float(self.gae_lambda),
-            int(self.bootstrap_steps or shape[0]),
-        )
-
-    def correct_for_lag(self, log_probs: np.ndarray, values: np.ndarray) -> None:
-        """V-trace: new targets from a newer policy's ``log_probs``, and its ``values`` of the samples and tails."""
-        shape, samples = self.rewards.shape, self.rewards.size
-        self.ratios = np.exp(np.minimum(log_probs.reshape(shape) - as_float32(self.log_probs), 0))
-        self.values, self.last_values = values[:samples].reshape(shape), values[samples : samples + self.n_envs]
-        self._compute_targets(values[samples + self.n_envs :])
-
-    def bootstrap_derivatives(self, d_rewards: np.ndarray) -> list[np.ndarray]:
-        """A loss's derivatives by the time-limit values, from those by the rewards that they are part of."""
-        return [as_float32(each.gamma * d_rewards[each.step, each.envs]) for each in self.bootstraps]
-
     def _clear_extras(self) -> None:
-        self.bootstraps: list[Bootstrap] = []
+        self.bootstraps: list[TimeLimitCut] = []
         self.masks: list[np.ndarray] = []
         self.first_memory = None
         self.last_observations = None
@@ -220,7 +263,7 @@ class VariantBuffer(RolloutBuffer):
                 self.rewards[old.step, old.envs] += self.gamma * values - old.gamma * old.values
                 self.bootstraps[index] = old._replace(values=values, gamma=self.gamma)
                 used += len(old.envs)
-        if overrides(type(self), "compute_returns_and_advantage"):
+        if "compute_returns_and_advantage" in self.own_methods:
             self.compute_returns_and_advantage(self.to_torch(self.last_values[:, None]), self.last_dones)
         else:
             self._estimate()
@@ -231,17 +274,17 @@ class VariantBuffer(RolloutBuffer):
         fill_advantages(as_float32(self.rewards), as_float32(self.values), self.last_values, *self.trace(), out)
         self.advantages, self.returns = out[1], out[2]
 
-    def _tails(self) -> Tails:
+    def _bootstraps(self) -> Bootstraps:
         if self.last_observations is None:
             raise ValueError(
                 "stop_gradient=False and vtrace=True need the observations that were bootstrapped from, which this "
                 "collect_rollouts() did not keep. Have it call super().collect_rollouts()."
             )
-        last = Bootstrap(self.buffer_size - 1, np.arange(self.n_envs), self.last_observations, self.last_values, 0.0)
+        last = TimeLimitCut(self.buffer_size - 1, np.arange(self.n_envs), self.last_observations, self.last_values, 0.0)
         if not self.bootstraps:
-            return Tails(last.observations, np.full(self.n_envs, last.step), last.envs)
+            return Bootstraps(last.observations, np.full(self.n_envs, last.step), last.envs)
         cuts = [last, *self.bootstraps]
-        return Tails(
+        return Bootstraps(
             concatenate([cut.observations for cut in cuts]),
             np.repeat([cut.step for cut in cuts], [len(cut.envs) for cut in cuts]),
             np.concatenate([cut.envs for cut in cuts]),
@@ -274,16 +317,9 @@ def as_float32(array: Any) -> np.ndarray:
 
 
 @lru_cache(maxsize=8)
-def constant_table(shape: tuple[int, ...], dtype: type) -> np.ndarray:
+def ones(shape: tuple[int, ...], dtype: type) -> np.ndarray:
     """Ones, shared between callers."""
     return np.ones(shape, dtype)
-
-
-@cache
-def overrides(buffer_class: type, *methods: str) -> bool:
-    """Whether a class that is neither ours nor SB3's defines one of ``methods``."""
-    own = [each for each in buffer_class.__mro__ if each not in DictVariantBuffer.__mro__]
-    return any(method in vars(each) for each in own for method in methods)
 
 
 @cache

@@ -6,18 +6,22 @@ import re
 import signal
 import tempfile
 import threading
+import warnings
+from contextlib import ExitStack
 from pathlib import Path
 from time import monotonic
 from typing import Any
 
 from stable_baselines3.common.callbacks import BaseCallback
 
-from sb3_a2c_variants import arguments
 from sb3_a2c_variants.a2c import A2CVariant
+from sb3_a2c_variants.common.rules import NONE, POSITIVE, whole
 from sb3_a2c_variants.envs.remote import processes_under, shielded_from
+from sb3_a2c_variants.persistence.archive import Archive, Damaged
 
 NAME = re.compile(r"checkpoint_(\d+)\.zip")
-SIGNALS = [getattr(signal, name) for name in ("SIGTERM", "SIGUSR1") if hasattr(signal, name)]
+ENDING = {signal.SIGTERM, signal.SIGINT}
+SIGNALS = [getattr(signal, name) for name in ("SIGTERM", "SIGINT", "SIGUSR1") if hasattr(signal, name)]
 
 
 def list_checkpoints(folder: str | os.PathLike) -> dict[int, Path]:
@@ -27,20 +31,33 @@ def list_checkpoints(folder: str | os.PathLike) -> dict[int, Path]:
 
 
 def latest_checkpoint(folder: str | os.PathLike) -> Path | None:
-    """The checkpoint in ``folder`` with the most steps, if there is one."""
-    return next(reversed(list_checkpoints(folder).values()), None)
+    """The checkpoint in ``folder`` with the most steps, if there is one. Damaged files are passed over."""
+    for path in reversed(list_checkpoints(folder).values()):
+        if _is_whole(path):
+            return path
+        warnings.warn(f"{path} is damaged, so the run goes on from before it.", stacklevel=2)
+    return None
+
+
+def _is_whole(path: Path) -> bool:
+    try:
+        return bool(Archive(path))
+    except Damaged:
+        return False
 
 
 class AutoCheckpoint(BaseCallback):
     """
     Writes ``folder/checkpoint_STEP.zip`` between updates, and when ``learn()`` ends without an error.
 
-    On SIGUSR1 it writes one and goes on. On SIGTERM it writes one and then lets the signal take its course.
+    On SIGUSR1 it writes one and goes on. On Ctrl-C or SIGTERM it writes one after the next step, and then lets the
+    signal take its course. A second Ctrl-C does not wait for that step.
 
     :param folder: For one run alone.
     :param every_steps: Write after this many steps, counted over all environments.
     :param every_minutes: Write after this much time.
     :param keep: Delete all but this many of the newest.
+    :param verbose: 1 prints each file's name.
     """
 
     model: A2CVariant
@@ -54,7 +71,8 @@ class AutoCheckpoint(BaseCallback):
         verbose: int = 0,
     ) -> None:
         super().__init__(verbose)
-        arguments.check(every_steps=every_steps, every_minutes=every_minutes, keep=keep)
+        (NONE | POSITIVE).check(every_steps=every_steps, every_minutes=every_minutes)
+        whole(1).check(keep=keep)
         self.folder, self.every_steps, self.every_minutes, self.keep = Path(folder), every_steps, every_minutes, keep
         self._received: set[int] = set()
 
@@ -62,12 +80,14 @@ class AutoCheckpoint(BaseCallback):
         if not isinstance(self.model, A2CVariant):
             raise TypeError("AutoCheckpoint needs an A2CVariant or an A3C. For other models, use CheckpointCallback.")
         self.folder.mkdir(parents=True, exist_ok=True)
-        newest = max(list_checkpoints(self.folder), default=0)
-        if newest > self.model.num_timesteps:
+        later = {step: path for step, path in list_checkpoints(self.folder).items() if step > self.model.num_timesteps}
+        if newest := max((step for step, path in later.items() if _is_whole(path)), default=0):
             raise FileExistsError(
                 f"{self.folder} holds a checkpoint at step {newest}, and this run is at {self.model.num_timesteps}. "
                 "Go on from it with load_checkpoint() and reset_num_timesteps=False, delete it, or use another folder."
             )
+        for damaged in later.values():  # It would count among the newest, and push out a whole one.
+            damaged.replace(damaged.with_suffix(".damaged"))
         for left_by_a_kill in self.folder.glob(".checkpoint_*.partial"):
             left_by_a_kill.unlink()
 
@@ -77,46 +97,49 @@ class AutoCheckpoint(BaseCallback):
             self.model.save_checkpoint(trial)
         self._received.clear()
         self._plan_next()
-        if threading.current_thread() is threading.main_thread():
-            self._catch_signals()
+        if threading.current_thread() is threading.main_thread() and self.model.until_learn_ends:
+            self._catch_signals(self.model.until_learn_ends)
 
-    def _catch_signals(self) -> None:
-        # The model unwinds this stack however learn() ends; on_training_end is skipped after an error.
-        stack, env = self.model._after_learn, self.model.env
-        stack.callback(self._pass_on_termination)
+    def _catch_signals(self, until_learn_ends: ExitStack) -> None:
+        # on_training_end is skipped after an error, so the clean-up cannot be there.
+        until_learn_ends.push(self._pass_on_signals)
         for number in SIGNALS:
-            stack.callback(signal.signal, number, signal.signal(number, self._on_signal) or signal.SIG_DFL)
-        if env is not None and (processes := processes_under(env)):
-            stack.enter_context(shielded_from(SIGNALS, processes))
-        stack.callback(self._write_if_cut_short)
+            if number != signal.SIGINT or signal.getsignal(number) is not signal.SIG_IGN:
+                until_learn_ends.callback(signal.signal, number, signal.signal(number, self._note) or signal.SIG_DFL)
+        if self.model.env is not None and (processes := processes_under(self.model.env)):
+            until_learn_ends.enter_context(shielded_from(SIGNALS, processes))
+        until_learn_ends.push(self._write_if_cut_short)
 
     def _on_rollout_start(self) -> None:
         is_due = self._received or self.model.num_timesteps >= self._due_step or monotonic() >= self._due_time
-        if is_due and signal.SIGTERM not in self._received:
-            self._received -= set(SIGNALS) - {signal.SIGTERM}
+        if is_due and self._received.isdisjoint(ENDING):
+            self._received -= set(SIGNALS) - ENDING
             self._write()
 
     def _on_step(self) -> bool:
-        return signal.SIGTERM not in self._received
+        return self._received.isdisjoint(ENDING)
 
     def _on_training_end(self) -> None:
         self._write()
 
-    def _on_signal(self, number: int, frame: Any) -> None:
+    def _note(self, number: int, frame: Any) -> None:
+        if number == signal.SIGINT and number in self._received:
+            raise KeyboardInterrupt
         self._received.add(number)
 
-    def _write_if_cut_short(self) -> None:
-        """A scheduler signals every process of a job, so learn() may have ended on a simulator's death."""
-        if signal.SIGTERM in self._received and self.model._is_learning:
-            self.model._end_learning()
+    def _write_if_cut_short(self, kind: type | None, *_: Any) -> None:
+        """A signal often goes to every process of a job, so learn() may have ended on a simulator's death."""
+        if kind is not None and self._received & ENDING:
             self._write()
 
-    def _pass_on_termination(self) -> None:
+    def _pass_on_signals(self, kind: type | None, *_: Any) -> None:
         if signal.SIGTERM in self._received:
             is_fatal = signal.getsignal(signal.SIGTERM) is signal.SIG_DFL
             signal.raise_signal(signal.SIGTERM)
             if is_fatal:  # The first process of a container survives it, and must not seem to have finished.
                 raise SystemExit(128 + signal.SIGTERM)
+        if signal.SIGINT in self._received and kind is not KeyboardInterrupt:
+            signal.raise_signal(signal.SIGINT)
 
     def _write(self) -> None:
         path = self.folder / f"checkpoint_{self.model.num_timesteps}.zip"

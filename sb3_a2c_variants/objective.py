@@ -12,9 +12,9 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import ArrayLike
 
-from sb3_a2c_variants import arguments
 from sb3_a2c_variants.advantages import Estimates, Trace, column, fill_derivatives
 from sb3_a2c_variants.common.kernels import kernel, lean_subkernel
+from sb3_a2c_variants.common.rules import FINITE, FLAG, NOT_NEGATIVE
 
 
 @kernel
@@ -139,11 +139,9 @@ def loss(
     :param log_probs: log pi of each action that was taken.
     :param entropies: The policy's entropy at each step; zeros if left out.
     """
-    arguments.check(
-        vf_coef=vf_coef, baseline=baseline, stop_gradient=stop_gradient, normalize_advantage=normalize_advantage
-    )
-    if not arguments.FINITE.accepts(ent_coef):
-        raise ValueError(f"ent_coef={ent_coef!r} is not allowed: for one trajectory it must be a finite number.")
+    FINITE.check(ent_coef=ent_coef)
+    NOT_NEGATIVE.check(vf_coef=vf_coef)
+    FLAG.check(baseline=baseline, stop_gradient=stop_gradient, normalize_advantage=normalize_advantage)
     steps = len(estimates.values)
     out = np.empty((3, steps))
     policy, entropy, value_error, _ = fill_loss_derivatives(

@@ -1,4 +1,3 @@
-import inspect
 import math
 import re
 
@@ -7,7 +6,7 @@ import pytest
 import torch as th
 from stable_baselines3 import A2C
 
-from sb3_a2c_variants import A2CVariant, arguments
+from sb3_a2c_variants import A2CVariant
 from sb3_a2c_variants.checkpoint import AutoCheckpoint
 from tests.long_runs import SMALL, At, cartpoles, learned, pendulums, small_model
 
@@ -69,7 +68,7 @@ def test_a_bad_value_is_refused_wherever_it_comes_in(saved, name):
         if name != "device":
             with naming(name, value):
                 A2CVariant.load(saved, custom_objects={name: value})
-        if isinstance(inspect.getattr_static(A2CVariant, name, None), arguments.Checked):
+        if hasattr(model, name):
             earlier = getattr(model, name)
             with naming(name, value):
                 setattr(model, name, value)
@@ -104,7 +103,7 @@ def test_a_mistyped_name_suggests_the_right_one(saved):
         A2CVariant.load_checkpoint(saved, cartpoles(), nsteps=3)
     with pytest.raises(TypeError, match=r"policy_kwargs.* no argument 'netarch'. Did you mean 'net_arch'\?"):
         small_model(policy_kwargs={"netarch": [8]})
-    with pytest.raises(TypeError, match=r"no argument 'xyz'. It takes .*gamma"):
+    with pytest.raises(TypeError, match=r"no argument 'xyz'. Choose from: .*gamma"):
         small_model(xyz=1)
     with pytest.raises(ValueError, match=r"policy='MLPPolicy' is unknown.*MlpPolicy"):
         small_model(policy="MLPPolicy")
@@ -116,7 +115,7 @@ def test_what_load_overrides_takes_effect(saved):
     model.learn(63, reset_num_timesteps=False)
     buffer, rate = model.rollout_buffer, model.policy.optimizer.param_groups[0]["lr"]
     assert (buffer.buffer_size, buffer.gamma, rate, model.engine_name) == (7, 0.5, 0.25, "torch")
-    assert model._tuner is not None and len(model.ep_info_buffer) == 2
+    assert model.learner.tuner is not None and len(model.ep_info_buffer) == 2
 
 
 @pytest.mark.parametrize(

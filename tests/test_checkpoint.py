@@ -161,7 +161,7 @@ def test_where_the_world_cannot_be_restored_new_episodes_begin_and_all_else_is_k
         resumed = A2CVariant.load_checkpoint(tmp_path / "run", make_env())
     np.testing.assert_array_equal(learned(resumed), learned(model))
     np.testing.assert_array_equal(resumed.env.obs_rms.var, model.env.obs_rms.var)
-    assert (resumed.num_timesteps, resumed._tuner) == (model.num_timesteps, model._tuner)
+    assert (resumed.num_timesteps, resumed.learner.tuner) == (model.num_timesteps, model.learner.tuner)
 
     note_first.event = "rollout_start"
     resumed.learn(10, note_first, reset_num_timesteps=False)

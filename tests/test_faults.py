@@ -137,7 +137,7 @@ def test_a_gradient_that_is_not_finite_is_located_and_touches_nothing(tmp_path, 
         model.learn(30, [At(30, spoil, "rollout_end"), AutoCheckpoint(tmp_path, every_steps=1)])
     for survivor in (model, A2CVariant.load(latest_checkpoint(tmp_path))):
         np.testing.assert_array_equal(learned(survivor), learned(expected))
-        assert (survivor._n_updates, survivor._tuner) == (1, expected._tuner)
+        assert (survivor._n_updates, survivor.learner.tuner) == (1, expected.learner.tuner)
     assert np.isfinite(learned(model.learn(30, reset_num_timesteps=False))).all()
 
 

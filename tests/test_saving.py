@@ -75,8 +75,9 @@ def test_every_setting_and_what_was_learned_come_back(path, engine):
     model.notes = {"run": 7}
     model.save(path)
     loaded = A2CVariant.load(path)
-    for name in [*VARIANT, "engine_name", "notes", "num_timesteps", "_n_updates", "_tuner", "_mean_batch_size"]:
+    for name in [*VARIANT, "engine_name", "notes", "num_timesteps", "_n_updates"]:
         assert getattr(loaded, name) == getattr(model, name), name
+    assert loaded.learner.state_dict() == model.learner.state_dict()
     np.testing.assert_array_equal(learned(loaded), learned(model))
 
 
@@ -160,7 +161,7 @@ def test_stock_opens_and_trains_on_our_files_where_this_package_is_absent(tmp_pa
     model.save_checkpoint(path)
     printed = run_script(STOCK_ALONE, path, json.dumps(STATES.tolist()), folder=tmp_path)
     actions = model.predict(STATES, deterministic=True)[0].tolist()
-    assert json.loads(printed) == [actions, 0.002, model._tuner.coefficient, model._n_updates + 2]
+    assert json.loads(printed) == [actions, 0.002, model.learner.tuner.coefficient, model._n_updates + 2]
 
 
 # An earlier file stays whole

@@ -29,14 +29,30 @@ class SettingsError(ValueError):
     def __init__(self, message: str, key: Any = None) -> None:
         super().__init__(f"{key.place}: {message}" if isinstance(key, Key) and key.place else message)
 
+from typing import Self
+
 
 class NotFiniteError(FloatingPointError, ValueError):
     """A number that is NaN or infinite."""
+
+    remedy = ""
+
+    @classmethod
+    def of(cls, quantity: str, where: str) -> Self:
+        """:param where: Such as "environment 3 at step 120"."""
+        return cls(
+            f"The {quantity} of {where} is NaN or infinite. Training stopped before it could change the weights. "
+            f"{cls.remedy}"
+        )
 
 
 class EnvironmentFault(NotFiniteError):
     """It came from the environment, or was given to ``predict``: no setting of the algorithm would mend it."""
 
+    remedy = "Correct the environment, or bound what it returns."
+
 
 class Divergence(NotFiniteError):
     """It came from the policy or its gradient."""
+
+    remedy = "Lower the learning rate, or normalise the observations and rewards."

@@ -6,44 +6,37 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
+from gymnasium import spaces
 from stable_baselines3.common.policies import ActorCriticPolicy
-from torch.utils.hooks import RemovableHandle
 
+from sb3_a2c_variants.buffer import Batch, Memory
 from sb3_a2c_variants.common.spaces import Observations, action_decoder, policy_input
+from sb3_a2c_variants.compat.torch import hooks_ever_made, members_and_hooks
 from sb3_a2c_variants.engines.distributions import Distribution, Head
 from sb3_a2c_variants.engines.fused_optimizer import FusedOptimizer, why_not_fused
 from sb3_a2c_variants.engines.noise import Noise
 from sb3_a2c_variants.engines.optimizer import Optimizer, TorchOptimizer
 from sb3_a2c_variants.engines.watch import Watch
 
-Memory = Any
-"""A recurrent policy's state, an array with the environments on its second-last axis; otherwise ``None``."""
-
-
-class Tails(NamedTuple):
-    """Observations that targets bootstrap from. Each follows step ``steps[k]`` of environment ``envs[k]``."""
-
-    observations: Observations
-    steps: np.ndarray
-    envs: np.ndarray
-
-
-class Batch(NamedTuple):
-    """A rollout with a row for each sample, step after step. ``episode_starts`` keeps its ``(steps, envs)`` shape."""
-
-    observations: Observations
-    actions: np.ndarray
-    masks: np.ndarray | None
-    episode_starts: np.ndarray
-    first_memory: Memory
-    tails: Tails | None
+# The policy's methods that an engine does the work of.
+BYPASSED = (
+    "forward",
+    "evaluate_actions",
+    "get_distribution",
+    "_get_action_dist_from_latent",
+    "_predict",
+    "predict",
+    "obs_to_tensor",
+    "reset_noise",
+    "unscale_action",
+)
 
 
 class Evaluation(NamedTuple):
     """
     A forward pass with the present weights, as flat float32 arrays.
 
-    :param values: Those of the samples, then those of the tails.
+    :param values: Those of the samples, then those of the bootstrap observations.
     :param backward: Takes the loss's derivatives by the three arrays, and leaves its gradient with the optimizer.
     """
 
@@ -62,30 +55,28 @@ class Engine(ABC):
         self.policy = policy
         self.optimizer: Optimizer = TorchOptimizer(policy) if why_not_fused(policy) else FusedOptimizer(policy)
         self.to_env = action_decoder(policy.action_space, policy.squash_output)
-        modules = list(policy.modules())
-        members = [each for module in modules for each in (module._modules, module._parameters) if each]
-        hooks = [each for module in modules for each in (module._forward_hooks, module._forward_pre_hooks) if each]
-        self._watch = Watch([*members, *hooks], namespaces=[vars(module) for module in modules])
-        self._action_dist = policy.action_dist
-        self._distribution_methods = {name for name, value in vars(policy.action_dist).items() if callable(value)}
+        self.decodes = isinstance(policy.action_space, spaces.Box) or np.any(getattr(policy.action_space, "start", 0))
+        """Whether ``to_env`` changes actions, and does not merely copy them."""
+
+        modules, distribution = list(policy.modules()), policy.action_dist
+        methods = [(type(policy), name) for name in (*BYPASSED, "predict_values", "extract_features")]
+        methods += [(kind, "forward") for kind in {type(module) for module in modules}]
+        methods += [(distribution, name) for name in ("proba_distribution", "sample", "mode", "log_prob", "entropy")]
+        self._watch = Watch(members_and_hooks(modules), namespaces=[vars(each) for each in modules], methods=methods)
+        self._action_dist = distribution
         self._first_parameter = self.optimizer.parameters[0]
-        self._first_address = self._first_parameter.data_ptr()
-        self._hooks_ever_made = RemovableHandle.next_id
+        self._marks = self._first_parameter.data_ptr(), hooks_ever_made()
 
     def seems_current(self) -> bool:
         """The part of :meth:`is_current` that is cheap enough for every step."""
-        return (
-            self._first_parameter.data_ptr() == self._first_address and RemovableHandle.next_id == self._hooks_ever_made
-        )
+        return (self._first_parameter.data_ptr(), hooks_ever_made()) == self._marks
 
     def is_current(self) -> bool:
-        """Whether the policy and its optimizer still have the parts, hooks and memory that they had."""
+        """Whether the policy and its optimizer still have the parts, methods, hooks and memory that they had."""
         return (
             self.seems_current()
             and self.policy.optimizer is self.optimizer.stock
             and self.policy.action_dist is self._action_dist
-            and {name for name, value in vars(self._action_dist).items() if callable(value)}
-            == self._distribution_methods
             and self._watch.unchanged()
             and self.optimizer.is_current()
         )

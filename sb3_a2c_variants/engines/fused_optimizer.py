@@ -7,9 +7,10 @@ import numpy as np
 import torch as th
 from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.sb2_compat.rmsprop_tf_like import RMSpropTFLike
-from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
 from sb3_a2c_variants.common.kernels import is_large, lean_kernel, lean_subkernel, sized_for
+from sb3_a2c_variants.common.overrides import overridden
+from sb3_a2c_variants.compat.torch import has_step_hook
 from sb3_a2c_variants.engines.optimizer import Optimizer
 from sb3_a2c_variants.engines.watch import Watch
 
@@ -43,9 +44,10 @@ def why_not_fused(policy: BasePolicy) -> str | None:
     optimizer, parameters = policy.optimizer, list(policy.parameters())
     if type(optimizer) not in RULES:
         return f"its optimizer is {type(optimizer).__name__}, not RMSprop, RMSpropTFLike or Adam"
-    hooks = [optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks]
-    if any([*hooks, _global_optimizer_pre_hooks, _global_optimizer_post_hooks]) or "step" in vars(optimizer):
+    if has_step_hook(optimizer) or overridden(optimizer, type(optimizer), "step"):
         return "its optimizer's step is hooked or replaced"
+    if overridden(th.nn.utils, th.nn.utils, "clip_grad_norm_"):  # type: ignore[arg-type]
+        return "torch's clip_grad_norm_ has been replaced"
     group = optimizer.param_groups[0]
     if len(optimizer.param_groups) > 1 or set(group["params"]) != set(parameters):
         return "its optimizer does not hold all of its parameters in one group"
@@ -82,11 +84,16 @@ class FusedOptimizer(Optimizer):
         momentum, decay = self._group.get("betas") or (0.0, self._group["alpha"])
         self._constants = np.array([decay, momentum, self._group["eps"], self._group["weight_decay"]], float)
         states = [self.stock.state[parameter] for parameter in self.parameters]
-        self._watch = Watch([vars(self.stock), self.stock.state, *states], self.parameters)
+        replaced = [(type(self.stock), "step"), (th.nn.utils, "clip_grad_norm_")]
+        self._watch = Watch([vars(self.stock), self.stock.state, *states], self.parameters, methods=replaced)
 
     def offset(self, parameter: th.Tensor) -> int:
         """Where ``parameter`` starts in ``weights`` and ``gradients``."""
         return (parameter.data_ptr() - self.weights.ctypes.data) // self.weights.itemsize
+
+    def gradient_of(self, parameter: th.Tensor) -> np.ndarray:
+        start = self.offset(parameter)
+        return self.gradients[start : start + parameter.numel()].reshape(parameter.shape)
 
     def set_critic_parameters(self, parameters: set[th.Tensor]) -> None:
         self._roles[:] = self._own_roles[:] = [CRITIC if each in parameters else ACTOR for each in self.parameters]
@@ -97,8 +104,14 @@ class FusedOptimizer(Optimizer):
             if parameter.grad is not None:
                 parameter.grad = view.copy_(parameter.grad.to_dense())
 
-    def step(self, learning_rate: float, critic_learning_rate: float | None, max_grad_norm: float) -> float:
-        self._group["lr"] = learning_rate
+    def show_gradients(self) -> None:
+        """Make ``gradients`` each parameter's ``.grad``, which a user's own backward pass may have replaced."""
+        for parameter, view in zip(self.parameters, self._gradient_views, strict=False):
+            if parameter.grad is not view:
+                parameter.grad = view
+
+    def step(self, critic_learning_rate: float | None, max_grad_norm: float) -> float:
+        learning_rate = float(self._group["lr"])
         return self._step(
             self._rule.code,
             self._tables,
@@ -138,7 +151,6 @@ class FusedOptimizer(Optimizer):
     def _bind(self, index: int) -> None:
         parameter = self.parameters[index]
         parameter.data = self._view(self.weights, index).copy_(parameter.data)
-        parameter.grad = self._gradient_views[index]
         views = {"step": th.from_numpy(self._steps[index : index + 1].reshape(()))}
         views |= {name: self._view(self._tables[row], index) for row, name in enumerate(self._rule.averages, 1)}
         state: dict[str, Any] = self.stock.state[parameter]

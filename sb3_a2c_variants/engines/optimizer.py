@@ -25,7 +25,7 @@ class Optimizer(ABC):
         self.parameters = list(policy.parameters())
 
     @abstractmethod
-    def step(self, learning_rate: float, critic_learning_rate: float | None, max_grad_norm: float) -> float:
+    def step(self, critic_learning_rate: float | None, max_grad_norm: float) -> float:
         """Return the gradient's norm before clipping. If that is not finite, nothing has changed."""
 
     @abstractmethod
@@ -66,11 +66,9 @@ class TorchOptimizer(Optimizer):
     def set_critic_parameters(self, parameters: set[th.Tensor]) -> None:
         self._critic_only = parameters
 
-    def step(self, learning_rate: float, critic_learning_rate: float | None, max_grad_norm: float) -> float:
+    def step(self, critic_learning_rate: float | None, max_grad_norm: float) -> float:
         norm = float(th.nn.utils.clip_grad_norm_(self.parameters, max_grad_norm))
         if math.isfinite(norm):
-            for group in self.stock.param_groups:
-                group["lr"] = learning_rate
             with interrupts_deferred(), self._critic_apart(critic_learning_rate):
                 self.stock.step()
         return norm

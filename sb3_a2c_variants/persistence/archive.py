@@ -20,21 +20,32 @@ from sb3_a2c_variants.common.system import replacing
 PathOrFile = str | os.PathLike | io.BufferedIOBase
 
 OUR_KEY = "sb3_a2c_variants"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
+
+
+def zip_path(destination: PathOrFile) -> Path | None:
+    """The file that a path stands for, with ``.zip`` added as in SB3. ``None`` for an open file."""
+    if not isinstance(destination, str | os.PathLike):
+        return None
+    path = Path(destination)
+    return (path if path.suffix else Path(f"{path}.zip")).resolve()
 
 
 @contextmanager
 def atomic_file(destination: PathOrFile) -> Iterator[BinaryIO]:
-    """A file that takes the destination's place once the block has ended well. ``.zip`` is added as in SB3."""
-    if not isinstance(destination, str | os.PathLike):
+    """A file that takes the destination's place once the block has ended well."""
+    if path := zip_path(destination):
+        with replacing(path) as file:
+            yield file
+    else:
         content = io.BytesIO()
         yield content
-        destination.write(content.getbuffer())
-        return
-    path = Path(destination)
-    with replacing((path if path.suffix else Path(f"{path}.zip")).resolve()) as file:
-        yield file
+        destination.write(content.getbuffer())  # type: ignore[union-attr]
+
+
+class Damaged(ValueError):
+    """A file that is not a whole saved model."""
 
 
 class Unreadable(Exception):
@@ -72,6 +83,8 @@ class Archive:
             )
         if missing := {"policy.pth", "policy.optimizer.pth"} - self.members.keys():
             raise self._damaged(f"it has no {min(missing)}")
+        if self.ours.get("format_version") == 1:
+            _migrate_from_1(self.ours)
         saved_by = re.search(rb"Python: (\d+\.\d+)", self.members.get("system_info.txt", b""))
         self._python = saved_by[1].decode() if saved_by else PYTHON
 
@@ -92,8 +105,13 @@ class Archive:
     def optimizer_options(self) -> dict[str, Any]:
         return th.load(io.BytesIO(self.members["policy.optimizer.pth"]), "cpu", weights_only=True)["param_groups"][0]
 
-    def _damaged(self, cause: str) -> ValueError:
-        return ValueError(
+    def _damaged(self, cause: str) -> Damaged:
+        return Damaged(
             f"{self.name} is damaged, or is not a saved A2C model ({cause}). "
             "Use an earlier checkpoint or another copy of the file."
         )
+
+
+def _migrate_from_1(ours: dict[str, Any]) -> None:
+    """Version 2 keeps the learner's state under one key."""
+    ours["learner"] = {name: ours.pop(name) for name in ("tuner", "mean_batch_size")}

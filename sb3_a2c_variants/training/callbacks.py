@@ -1,4 +1,4 @@
-"""The ``locals`` that callbacks see."""
+"""SB3's contract with callbacks: the ``locals`` that they see, and finding those inside a list or an event."""
 
 from collections import UserDict
 from collections.abc import Iterator
@@ -6,8 +6,9 @@ from typing import Any
 
 import numpy as np
 import torch as th
-from stable_baselines3.common.callbacks import BaseCallback, CallbackList, ConvertCallback, EventCallback
+from stable_baselines3.common.callbacks import BaseCallback, CallbackList, ConvertCallback, EvalCallback, EventCallback
 
+from sb3_a2c_variants.common.overrides import overridden
 from sb3_a2c_variants.common.spaces import map_parts
 
 TENSORS = frozenset({"obs_tensor", "values", "log_probs"})
@@ -16,12 +17,19 @@ TENSORS = frozenset({"obs_tensor", "values", "log_probs"})
 class Locals(UserDict[str, Any]):
     """Stock's names. Those that are tensors in stock are kept as arrays until somebody reads them."""
 
-    reaches_all = False
-    """Whether every callback holds this very object, so that ``update_locals`` would do nothing."""
+    _held_by_all = False
 
     def note_holders(self, callback: BaseCallback) -> None:
-        all_hold_it = all(member.locals is self for member in members(callback))  # type: ignore[comparison-overlap]
-        self.reaches_all = all_hold_it and not overridden(callback, "update_locals", "update_child_locals")
+        """If every callback holds this very object, as SB3's do, none needs to be told of a change."""
+        self._held_by_all = all(
+            member.locals is self  # type: ignore[comparison-overlap]
+            and not overridden(member, type(member), "update_locals", "update_child_locals")
+            for member in members(callback)
+        )
+
+    def show_to(self, callback: BaseCallback) -> None:
+        if not self._held_by_all:
+            callback.update_locals(self)  # type: ignore[arg-type]
 
     def __getitem__(self, name: str) -> Any:
         value = self.data[name]
@@ -55,7 +63,12 @@ def members(callback: BaseCallback) -> Iterator[BaseCallback]:
         yield from members(callback.callback)
 
 
-def overridden(callback: BaseCallback, *methods: str) -> bool:
-    """Whether the callback or one of its members has a version of these methods that is not SB3's."""
-    found = (getattr(member, name) for member in members(callback) for name in methods)
-    return any(getattr(method, "__module__", None) != BaseCallback.__module__ for method in found)
+def evaluations_in(callback: BaseCallback, use_masking: bool) -> list[EvalCallback]:
+    """The ``EvalCallback`` members. SB3's own is refused for a model with action masks."""
+    found = [member for member in members(callback) if isinstance(member, EvalCallback)]
+    if use_masking and EvalCallback in map(type, found):
+        raise ValueError(
+            "EvalCallback would score this model without its action masks. "
+            "Use MaskableEvalCallback, from sb3_contrib.common.maskable.callbacks."
+        )
+    return found

@@ -1,145 +1,202 @@
 """The loop that fills a rollout buffer. ``A2CVariant`` and every A3C worker run this one."""
 
-from typing import TYPE_CHECKING, Any
+from enum import Enum, auto
+from typing import Any, Protocol
 
 import numpy as np
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.vec_env import VecEnv
 
-from sb3_a2c_variants.buffer import VariantBuffer
-from sb3_a2c_variants.common.spaces import checked_masks, choice_bounds, map_parts, parts, stack
-from sb3_a2c_variants.engines import Engine
-from sb3_a2c_variants.envs.checks import all_finite, not_finite
+from sb3_a2c_variants.buffer import Memory, VariantBuffer
+from sb3_a2c_variants.common.errors import Divergence
+from sb3_a2c_variants.common.kernels import all_finite
+from sb3_a2c_variants.common.spaces import Observations, checked_masks, choice_bounds, map_parts, parts, stack
+from sb3_a2c_variants.engines import Engine, EngineSelector
+from sb3_a2c_variants.engines.noise import Noise
 from sb3_a2c_variants.envs.stepping import Stepper
 from sb3_a2c_variants.training.callbacks import Locals, listens
-
-if TYPE_CHECKING:
-    from sb3_a2c_variants.a2c import A2CVariant
+from sb3_a2c_variants.training.settings import Settings
 
 # With full_episodes, an episode may last until the first of these is reached.
 MAX_EPISODE_STEPS = 200_000
 MAX_ROLLOUT_SAMPLES = 4_000_000
 MAX_ROLLOUT_BYTES = 2**30
 
-DIVERGED = "Lower the learning rate, or normalise observations and rewards with VecNormalize."
+
+class Phase(Enum):
+    IDLE = auto()
+    """No rollout is under way."""
+    COLLECTING = auto()
+    PAUSED = auto()
+    """A callback has stopped the rollout. It stays in the buffer, and the next call goes on with it."""
+    COMPLETE = auto()
+    """The rollout waits for its update."""
+
+
+class Run(Protocol):
+    """Whom a collector works for: a model, or an A3C worker."""
+
+    num_timesteps: int
+    settings: Any
+
+    def log_episodes(self, infos: list[dict[str, Any]], dones: Any) -> None: ...
 
 
 class Collector:
     """
-    Steps ``env`` with the model's policy. What lasts between rollouts is kept in the model, under stock's names.
+    Steps an environment with the policy, and owns all that one rollout leaves for the next.
 
-    A rollout that a callback stops stays open in the buffer, and the next call goes on with it.
+    :param first_env: The number that error messages give the first environment.
+    :ivar observations: What the policy sees next. ``None`` if the environments must be reset first.
+    :ivar memory: A recurrent policy's state.
+    :ivar cancelled: Another thread may set this, to stop the rollout as a callback would.
     """
 
-    def __init__(self, model: "A2CVariant", env: VecEnv) -> None:
-        self.model, self.env = model, env
-        self._stepper = Stepper(env, self._locate_next)
-        self._names = Locals()
-        self.cancelled = False
-        """Another thread may set this, to stop the rollout as a callback would."""
+    def __init__(self, engines: EngineSelector, noise: Noise, first_env: int = 0) -> None:
+        self.engines, self.noise, self.first_env = engines, noise, first_env
+        self.observations: Observations = None
+        self.episode_starts: Any = None
+        self.memory: Memory = None
+        self.phase, self.cancelled = Phase.IDLE, False
+        self.env: Any = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy is attached to nothing."""
+        return {name: value for name, value in vars(self).items() if name[0] != "_"} | {"env": None}
+
+    def attach(self, env: VecEnv, run: Run, log_every_step: bool = False) -> None:
+        """:param log_every_step: Call ``run.log_episodes`` as stock would, and not only when an episode ends."""
+        self.detach()
+        self.env, self._run, self._log_every_step = env, run, log_every_step
+        self._stepper, self._locals = Stepper(env, self._locate_next), Locals()
+
+    def detach(self) -> None:
+        """Take our guards off the environments."""
+        if self.env is not None:
+            self.env = None
+            self._stepper.close()
 
     def reset(self) -> None:
         """Begin new episodes in all environments."""
-        model = self.model
-        model._last_obs, model._rollout_is_open = None, False
-        model._last_obs = self._stepper.reset()
-        model._last_episode_starts = np.ones(self.env.num_envs, bool)
-        model._memory = None
-        if model._vec_normalize_env is not None:
-            model._last_original_obs = model._vec_normalize_env.get_original_obs()
+        self.observations, self.phase = None, Phase.IDLE
+        self.observations = map_parts(np.ndarray.copy, self._stepper.reset())
+        self.episode_starts, self.memory = np.ones(self.env.num_envs, bool), None
 
-    def collect(self, callback: BaseCallback, buffer: VariantBuffer, n_rollout_steps: int) -> bool:
-        """Return ``False`` if the callback asked to stop."""
-        model = self.model
-        if not model._rollout_is_open:
-            self._open_rollout(buffer, n_rollout_steps)
-        names = None
+    def collect(self, callback: BaseCallback, buffer: VariantBuffer, n_steps: int) -> bool:
+        """Fill ``buffer`` and compute its targets. Return ``False`` if the callback asked to stop."""
+        if self.observations is None:
+            self.reset()
+        if not self.can_go_on(buffer, self._run.settings):
+            self._begin(buffer, n_steps)
+        if self.engines.policy.training:
+            self.engines.policy.set_training_mode(False)
+        shown = None
         if listens(callback):
-            names = self._names_for(callback)
-            names.data["rollout_buffer"], names.data["n_rollout_steps"] = buffer, n_rollout_steps
+            shown = self._locals_of(callback)
+            shown.data["rollout_buffer"], shown.data["n_rollout_steps"] = buffer, n_steps
             callback.on_rollout_start()
-        if model._may_change_before_rollout:
-            model._current_engine()
+        if self.engines.watching:
+            buffer.find_own_methods()
+            self._stepper.refresh()
         try:
-            if not self._play(callback, names, buffer):
+            self.phase = Phase.COLLECTING
+            if not self._play(callback, shown, buffer):
+                self.phase = Phase.PAUSED if buffer.pos else Phase.IDLE
                 return False
-            last_values = model._engine.values(model._last_obs, model._memory)
-            buffer.end_rollout(
-                map_parts(np.ndarray.copy, model._last_obs), last_values, model._last_episode_starts.copy()
-            )
+            last_values = self.engines.engine.values(self.observations, self.memory)
+            buffer.end_rollout(self.observations, last_values, self.episode_starts)
         except BaseException:
             # Some environments may have stepped, so the last observation can no longer be trusted.
-            model._last_obs, model._rollout_is_open = None, False
+            self.observations, self.phase = None, Phase.IDLE
             raise
-        model._rollout_is_open = False
-        if names is not None:
-            names.data["n_steps"], names.data["values"] = buffer.pos, last_values
-            if not names.reaches_all:
-                callback.update_locals(names)  # type: ignore[arg-type]
+        self.phase = Phase.COMPLETE
+        if shown is not None:
+            shown.data["n_steps"], shown.data["values"] = buffer.pos, last_values
+            shown.show_to(callback)
             callback.on_rollout_end()
         return True
 
-    def _names_for(self, callback: BaseCallback) -> Locals:
-        if callback.locals is not self._names:  # type: ignore[comparison-overlap]
-            held: Any = callback.locals
-            self._names = held if isinstance(held, Locals) else Locals()
-            self._names.data.update(self=self.model, env=self.env, callback=callback)
-        return self._names
+    def can_go_on(self, buffer: VariantBuffer, settings: Settings) -> bool:
+        """Whether ``buffer`` holds a paused rollout that was begun under the same rules."""
+        return (
+            self.phase is Phase.PAUSED
+            and self.observations is not None
+            and len(buffer.masks) == buffer.pos * settings.use_masking
+            and (buffer.episode_lengths is not None) == settings.full_episodes
+        )
 
-    def _open_rollout(self, buffer: VariantBuffer, n_rollout_steps: int) -> None:
-        model = self.model
-        if model.full_episodes and not model._last_episode_starts.all():
+    def note_update(self) -> None:
+        """The rollout has been learnt from or given up, unless it is only paused."""
+        if self.phase is not Phase.PAUSED:
+            self.phase = Phase.IDLE
+
+    def state_dict(self, buffer: VariantBuffer) -> dict[str, Any]:
+        is_paused = self.phase is Phase.PAUSED and self.observations is not None
+        return {
+            "position": (self.observations, self.episode_starts, self.memory),
+            "open_rollout": buffer.state_dict() if is_paused else None,
+        }
+
+    def load_state_dict(self, state: dict[str, Any], buffer: VariantBuffer) -> None:
+        self.observations, self.episode_starts, self.memory = state["position"]
+        self.phase = Phase.PAUSED if state["open_rollout"] else Phase.IDLE
+        if state["open_rollout"]:
+            buffer.load_state_dict(state["open_rollout"])
+
+    def _begin(self, buffer: VariantBuffer, n_steps: int) -> None:
+        full_episodes = self._run.settings.full_episodes
+        if full_episodes and not self.episode_starts.all():
             self.reset()
-        if model._memory is None:
-            model._memory = model._engine.first_memory(self.env.num_envs)
-        buffer.begin_rollout(n_rollout_steps, model._memory)
-        if model.full_episodes:
-            buffer.episode_lengths = np.zeros(self.env.num_envs, int)
-        model._rollout_is_open = True
+        if self.memory is None:
+            self.memory = self.engines.engine.first_memory(self.env.num_envs)
+        buffer.begin_rollout(n_steps, self.memory, full_episodes)
+        self.phase = Phase.IDLE
 
-    def _play(self, callback: BaseCallback, names: Locals | None, buffer: VariantBuffer) -> bool:
-        model, n_envs, step, noise = self.model, self.env.num_envs, self._stepper.step, self.model._noise
-        engine, lengths, use_sde = model._engine, buffer.episode_lengths, model.use_sde
-        mask_bounds = choice_bounds(model.action_space) if model.use_masking else None
+    def _play(self, callback: BaseCallback, shown: Locals | None, buffer: VariantBuffer) -> bool:
+        run, engine, n_envs, step = self._run, self.engines.current(), self.env.num_envs, self._stepper.step
+        settings, lengths = run.settings, buffer.episode_lengths
+        mask_bounds = choice_bounds(buffer.action_space) if settings.use_masking else None
+        sde_period = settings.sde_sample_freq if settings.sde_sample_freq > 0 else 2**62
         masks, going_on = None, True
-        model._is_between_updates = False
         while going_on and (buffer.pos < buffer.buffer_size if lengths is None else self._episodes_go_on(buffer)):
             if self.cancelled:
                 return False
-            if names is not None and not (engine.policy is model.policy and engine.seems_current()):
-                engine = model._current_engine()
-            if use_sde and (buffer.pos % model.sde_sample_freq if model.sde_sample_freq > 0 else buffer.pos) == 0:
-                engine.reset_noise(n_envs, noise)
+            if settings.use_sde and buffer.pos % sde_period == 0:
+                engine.reset_noise(n_envs, self.noise)
             if mask_bounds is not None:
-                masks = checked_masks(self.env.env_method("action_masks"), mask_bounds, n_envs, model._first_env_index)
+                masks = checked_masks(self.env.env_method("action_masks"), mask_bounds, n_envs, self.first_env)
 
-            observations = model._last_obs
-            buffer.begin_step(observations, model._last_episode_starts, masks)
-            actions, values, log_probs, memory = engine.act(observations, model._memory, masks, noise)
+            actions, values, log_probs, memory = engine.act(self.observations, self.memory, masks, self.noise)
             if not all_finite(log_probs):
-                raise not_finite("policy output", self._locate_next(int(np.isfinite(log_probs).argmin())), DIVERGED)
+                raise Divergence.of("policy output", self._locate_next(int(np.isfinite(log_probs).argmin())))
             env_actions = engine.to_env(actions)
             new_obs, rewards, dones, infos = step(env_actions)
-            model.num_timesteps += n_envs
+            run.num_timesteps += n_envs
 
-            if names is not None:
-                seen = names.data
-                seen["n_steps"], seen["obs_tensor"], seen["action_masks"] = buffer.pos, observations, masks
-                seen["actions"], seen["clipped_actions"] = actions, env_actions
+            if shown is not None:
+                seen = shown.data
+                seen["n_steps"], seen["obs_tensor"], seen["action_masks"] = buffer.pos, self.observations, masks
+                # As in stock, actions that need no clipping are one array under both names, so an edit counts.
+                seen["actions"], seen["clipped_actions"] = actions, env_actions if engine.decodes else actions
                 seen["values"], seen["log_probs"] = values, log_probs
                 seen["new_obs"], seen["rewards"], seen["dones"], seen["infos"] = new_obs, rewards, dones, infos
-                if not names.reaches_all:
-                    callback.update_locals(names)  # type: ignore[arg-type]
+                shown.show_to(callback)
                 going_on = callback.on_step()
+                engine = self.engines.after_step()
+                self._stepper.refresh()
 
+            if self._log_every_step:
+                run.log_episodes(infos, dones)
             if True in dones.tolist():  # Several times faster than dones.any().
                 self._end_episodes(engine, buffer, dones.nonzero()[0].tolist(), rewards, infos, memory)
-            buffer.end_step(actions, rewards, values, log_probs)
-            model._last_obs, model._last_episode_starts, model._memory = new_obs, dones, memory
+            buffer.add_step(self.observations, self.episode_starts, masks, actions, rewards, values, log_probs)
+            # Copies, because an environment may write its next step into the same arrays.
+            self.observations = map_parts(np.ndarray.copy, new_obs)
+            self.episode_starts, self.memory = dones.copy(), memory
         return bool(going_on)
 
     def _end_episodes(
-        self, engine: Engine, buffer: VariantBuffer, ended: list[int], rewards: np.ndarray, infos: Any, memory: Any
+        self, engine: Engine, buffer: VariantBuffer, ended: list[int], rewards: np.ndarray, infos: Any, memory: Memory
     ) -> None:
         """Log the episodes, bootstrap those that a time limit cut, and clear their memory."""
         counted = ended
@@ -147,7 +204,8 @@ class Collector:
             counted = [index for index in ended if lengths[index] == 0]
             lengths[counted] = buffer.pos + 1
         last_infos = [infos[index] for index in counted]
-        self.model._update_info_buffer(last_infos, [True] * len(counted))  # type: ignore[arg-type]
+        if not self._log_every_step:
+            self._run.log_episodes(last_infos, [True] * len(counted))
         cut = {
             index: info["terminal_observation"]
             for index, info in zip(counted, last_infos, strict=True)
@@ -156,7 +214,7 @@ class Collector:
         if cut:
             envs = np.array(list(cut))
             last_observations = map_parts(
-                lambda like, rows: rows.reshape(-1, *like.shape[1:]), self.model._last_obs, stack(list(cut.values()))
+                lambda like, rows: rows.reshape(-1, *like.shape[1:]), self.observations, stack(list(cut.values()))
             )
             values = engine.values(last_observations, None if memory is None else memory[..., envs, :])
             buffer.bootstrap(rewards, envs, last_observations, values)
@@ -171,19 +229,27 @@ class Collector:
             return False
         if buffer.pos == buffer.buffer_size:
             sample_bytes = sum(
-                int(np.prod(p.shape)) * p.dtype.itemsize for p in parts(buffer.observation_space).values()
+                int(np.prod(part.shape)) * part.dtype.itemsize for part in parts(buffer.observation_space).values()
             )
             samples = min(MAX_ROLLOUT_SAMPLES, MAX_ROLLOUT_BYTES // sample_bytes)
             limit = min(MAX_EPISODE_STEPS, samples // self.env.num_envs)
             if buffer.pos >= limit:
                 raise RuntimeError(
-                    f"With full_episodes=True, the episode of {self.model._locate(lengths.argmin())} has not ended "
+                    f"With full_episodes=True, the episode of {self._locate_next(lengths.argmin())} has not ended "
                     f"after {buffer.pos} steps, the limit for these environments. Give it a time limit "
                     "(max_episode_steps), use fewer environments, or set full_episodes=False."
                 )
             buffer.resize(min(max(4 * buffer.pos, 64), limit))
         return True
 
+    def _locals_of(self, callback: BaseCallback) -> Locals:
+        held: Any = callback.locals
+        if held is not self._locals:
+            self._locals = held if isinstance(held, Locals) else Locals()
+            self._locals.data.update(self=callback.model, env=self.env, callback=callback)
+        return self._locals
+
     def _locate_next(self, index: int) -> str:
         """Where a fault lies that is found in the step being taken, or in a reset."""
-        return self.model._locate(index, 0 if self.model._last_obs is None else self.env.num_envs)
+        step = self._run.num_timesteps + (0 if self.observations is None else self.env.num_envs)
+        return f"environment {self.first_env + index} at step {step}"

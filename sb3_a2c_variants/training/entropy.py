@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from gymnasium import spaces
@@ -57,6 +58,17 @@ class EntropyTuner:
         if self.lowest < push < HIGHEST:  # Otherwise the integral would wind up while the target is out of reach.
             self.integral += INTEGRAL_GAIN * self.shortfall
         self.coefficient = self.scale * min(max(push, self.lowest), HIGHEST)
+
+
+def initial_coefficient(ent_coef: Any) -> float | None:
+    """Where ``"auto"`` or ``"auto_0.01"`` starts; ``None`` for any other value."""
+    if not isinstance(ent_coef, str) or not ent_coef.startswith("auto"):
+        return None
+    try:
+        start = 0.01 if ent_coef == "auto" else float(ent_coef.removeprefix("auto_"))
+    except ValueError:
+        return None
+    return start if 0 < start < math.inf else None
 
 
 def highest_entropy(action_space: spaces.Space, masks: np.ndarray | None = None) -> float:

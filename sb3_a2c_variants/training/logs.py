@@ -1,39 +1,26 @@
-"""What an update logs."""
+"""SB3's logger: where it writes, and what an update records."""
 
-from typing import TYPE_CHECKING
+import os
+from pathlib import Path
 
-import numpy as np
-from stable_baselines3.common.logger import Logger
-
-from sb3_a2c_variants.training.update import Gradient
-
-if TYPE_CHECKING:
-    from sb3_a2c_variants.a2c import A2CVariant
-
-KEYS = "learning_rate explained_variance entropy_loss policy_loss value_loss entropy ent_coef grad_norm"
-EXCLUDED = {f"train/{key}": ("",) for key in KEYS.split()} | {"train/n_updates": ("tensorboard",)}
-EXCLUDED_WITH_STD = EXCLUDED | {"train/std": ("",)}
+from stable_baselines3.common.logger import Logger, configure
+from stable_baselines3.common.utils import configure_logger
 
 
-def record_update(model: "A2CVariant", gradient: Gradient, learning_rate: float, grad_norm: float) -> None:
-    values = {
-        "train/learning_rate": learning_rate,
-        "train/n_updates": model._n_updates,
-        "train/explained_variance": gradient.explained_variance,
-        "train/entropy_loss": -gradient.entropy,
-        "train/policy_loss": gradient.policy_loss,
-        "train/value_loss": gradient.value_loss,
-        "train/entropy": gradient.entropy,
-        "train/ent_coef": gradient.ent_coef,
-        "train/grad_norm": grad_norm,
-    }
-    logger, excluded = model.logger, EXCLUDED
-    if (log_std := model._engine.log_std()) is not None:
-        values["train/std"], excluded = float(np.add.reduce(np.exp(log_std), None)) / log_std.size, EXCLUDED_WITH_STD
-    if type(logger) is Logger and "record" not in vars(logger):
-        # The same as a record() for each key, which would take a tenth of a small network's update.
-        logger.name_to_value.update(values)
-        logger.name_to_excluded.update(excluded)
-    else:
-        for key, value in values.items():
-            logger.record(key, value, exclude=excluded[key][0] or None)
+def record(logger: Logger, figures: dict[str, float]) -> None:
+    for key, value in figures.items():
+        logger.record(key, value, "tensorboard" if key == "train/n_updates" else None)
+
+
+def open_logger(
+    verbose: int, tensorboard_log: str | os.PathLike | None, name: str, goes_on: bool, own_run: str | None
+) -> Logger:
+    """
+    Stock's logger, but a run that goes on does so in its own folder. Stock would take the newest, whoever's it is.
+
+    :param own_run: The name of the folder that the model has been writing to, such as ``A2C_3``.
+    """
+    if tensorboard_log is not None and goes_on and own_run and own_run.rpartition("_")[0] == Path(name).name:
+        folder = Path(tensorboard_log, name).with_name(own_run)
+        return configure(str(folder), ["stdout", "tensorboard"] if verbose >= 1 else ["tensorboard"])
+    return configure_logger(verbose, tensorboard_log and os.fspath(tensorboard_log), name, not goes_on)

@@ -34,7 +34,7 @@ def main():
     folder.mkdir()
     model = small_model(make_env(), ent_coef="auto", full_episodes=True, **SETTINGS).learn(STEPS)
     model.save(folder / "model.zip")
-    expected = {"actions": actions_of(model).tolist(), "ent_coef": model._tuner.coefficient}
+    expected = {"actions": actions_of(model).tolist(), "ent_coef": model.learner.tuner.coefficient}
 
     # The stop falls in a rollout that has already met a time limit.
     run = small_model(make_env(), ent_coef="cosine(0.1, 0)", **SETTINGS).learn(STEPS, At(26))

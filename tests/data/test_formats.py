@@ -30,7 +30,7 @@ def test_a_model_opens_and_trains_on(folder, expected, engine):
     model = A2CVariant.load(folder / "model.zip", make_env(), engine=engine)
     assert {name: getattr(model, name) for name in SETTINGS} == SETTINGS and model.full_episodes
     np.testing.assert_allclose(actions_of(model), expected["actions"], atol=1e-5)
-    assert model._tuner.coefficient == pytest.approx(expected["ent_coef"])
+    assert model.learner.tuner.coefficient == pytest.approx(expected["ent_coef"])
     assert np.isfinite(learned(model.learn(20))).all()
 
 

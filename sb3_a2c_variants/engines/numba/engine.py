@@ -8,12 +8,13 @@ from stable_baselines3.common.policies import ActorCriticPolicy, MultiInputActor
 from stable_baselines3.common.torch_layers import CombinedExtractor, FlattenExtractor, MlpExtractor
 from torch import nn
 
-from sb3_a2c_variants.common.kernels import FLOAT32
+from sb3_a2c_variants.buffer import Batch, Memory
+from sb3_a2c_variants.common.kernels import COMPILES, FLOAT32
 from sb3_a2c_variants.common.overrides import overridden
 from sb3_a2c_variants.common.spaces import Observations
 from sb3_a2c_variants.common.threads import limited_threads
-from sb3_a2c_variants.compat.torch import has_global_hook, has_hook
-from sb3_a2c_variants.engines.base import Batch, Memory, NetworkEngine, NetworkOutputs
+from sb3_a2c_variants.compat.torch import has_global_hook, has_gradient_hook, has_hook
+from sb3_a2c_variants.engines.base import NetworkEngine, NetworkOutputs
 from sb3_a2c_variants.engines.distributions import Distribution, Head
 from sb3_a2c_variants.engines.fused_optimizer import FusedOptimizer, why_not_fused
 from sb3_a2c_variants.engines.numba.activations import IDENTITY, activation_code, has_settings
@@ -45,7 +46,7 @@ class NumbaEngine(NetworkEngine):
         self._log_std = self._d_log_std = None
         if hasattr(policy, "log_std"):
             self._log_std = policy.log_std.detach().numpy()
-            self._d_log_std = policy.log_std.grad.numpy()  # type: ignore[union-attr]
+            self._d_log_std = self.optimizer.gradient_of(policy.log_std)
         self._acting_head, self._uses_latent = Head(self._acting.outputs, None, self._log_std), distribution.uses_latent
 
     def is_current(self) -> bool:
@@ -82,8 +83,8 @@ class NumbaEngine(NetworkEngine):
 
     def _forward_for_training(self, batch: Batch) -> NetworkOutputs:
         features = critic_features = self._features(batch.observations)
-        if batch.tails:
-            critic_features = np.concatenate([features, self._features(batch.tails.observations)])
+        if batch.bootstraps:
+            critic_features = np.concatenate([features, self._features(batch.bootstraps.observations)])
         head, actor_hidden = self._head(features)
         values, critic_hidden = self._critic_net.forward(critic_features)
 
@@ -92,12 +93,15 @@ class NumbaEngine(NetworkEngine):
             self._critic_net.backward(critic_features, critic_hidden, d_values[:, None])
             if self._d_log_std is not None:
                 self._d_log_std[:] = d_log_std
+            self.optimizer.show_gradients()
 
         return head, values.ravel(), backward
 
 
 def why_not_numba(policy: ActorCriticPolicy) -> str | None:
     """What the Numba engine could not honour in ``policy``, if anything. Only what is known is let through."""
+    if not COMPILES:
+        return "NUMBA_DISABLE_JIT is set"
     if type(policy) not in POLICIES:
         return f"its class is {type(policy).__name__}, not MlpPolicy or MultiInputPolicy"
     if policy.device.type != "cpu":
@@ -137,7 +141,7 @@ def _why_not_untouched(policy: ActorCriticPolicy) -> str | None:
     for name, parameter in policy.named_parameters():
         if not parameter.requires_grad:
             return f"{name} is frozen"
-        if parameter._backward_hooks or parameter._post_accumulate_grad_hooks:
+        if has_gradient_hook(parameter):
             return f"{name} has a hook"
     return None
 

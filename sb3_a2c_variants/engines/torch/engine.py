@@ -1,19 +1,19 @@
 """Every other policy, on any device: torch runs the networks, and nothing else where that can be avoided."""
 
 from collections.abc import Sequence
-from functools import partial
 from typing import Any
 
 import numpy as np
 import torch as th
 from stable_baselines3.common.policies import ActorCriticPolicy
 
+from sb3_a2c_variants.buffer import Batch, Memory
 from sb3_a2c_variants.common.overrides import overridden
 from sb3_a2c_variants.common.spaces import Observations, map_parts, policy_input
-from sb3_a2c_variants.engines.base import Batch, Engine, Evaluation, Memory, NetworkEngine, NetworkOutputs
+from sb3_a2c_variants.engines.base import Engine, Evaluation, NetworkEngine, NetworkOutputs
 from sb3_a2c_variants.engines.distributions import Distribution, Head
 from sb3_a2c_variants.engines.noise import Noise
-from sb3_a2c_variants.engines.torch.nature_cnn import Convolutions, Convolve, NatureFeatures, has_plain_nature_cnn
+from sb3_a2c_variants.engines.torch.nature_cnn import NatureFeatures, has_plain_nature_cnn
 
 
 def to_array(tensor: th.Tensor) -> np.ndarray:
@@ -38,8 +38,9 @@ class AutogradEngine(Engine):
         with th.no_grad():
             return to_array(self.policy.predict_values(self._inputs(observations))).ravel()
 
-    def _inputs(self, observations: Observations, training: bool = False) -> Any:
-        if self.policy.training != training:
+    def _inputs(self, observations: Observations, training: bool | None = None) -> Any:
+        """:param training: The mode to put the policy in. In a rollout it stays as it is, as in stock."""
+        if training is not None and self.policy.training != training:
             self.policy.set_training_mode(training)
         return map_parts(self._tensor, policy_input(observations, self.policy.observation_space))
 
@@ -84,12 +85,12 @@ class TorchEngine(AutogradEngine, NetworkEngine):
 
     def _forward(self, observations: Observations, memory: Memory) -> tuple[Head, np.ndarray, Memory]:
         with th.no_grad():
-            outputs, latent, values = self._networks(*self._step_features(observations))
+            outputs, latent, values = self._networks(*self._features(self._inputs(observations)))
         return self._head(outputs, latent), to_array(values).ravel(), None
 
     def _actor(self, observations: Observations, state: Any, episode_start: Any) -> tuple[Head, Any]:
         with th.no_grad():
-            return self._actor_head(self._features(self._inputs(observations))[0]), state
+            return self._actor_head(self._features(self._inputs(observations, False))[0]), state
 
     @th.enable_grad()
     def _forward_for_training(self, batch: Batch) -> NetworkOutputs:
@@ -104,22 +105,15 @@ class TorchEngine(AutogradEngine, NetworkEngine):
         return self._head(outputs, latent), to_array(values).ravel(), backward
 
     def _unroll(self, batch: Batch) -> tuple[th.Tensor, th.Tensor, th.Tensor]:
-        outputs, latent, values = self._networks(*self._rollout_features(batch))
-        if batch.tails:
-            values = th.cat([values, self.policy.predict_values(self._inputs(batch.tails.observations))])
+        outputs, latent, values = self._networks(*self._features(self._inputs(batch.observations, True)))
+        if batch.bootstraps:
+            values = th.cat([values, self.policy.predict_values(self._inputs(batch.bootstraps.observations, False))])
         return outputs, latent, values
 
-    def _step_features(self, observations: Observations) -> tuple[Any, Any]:
-        return self._features(self._inputs(observations), Convolutions.for_acting)
-
-    def _rollout_features(self, batch: Batch) -> tuple[Any, Any]:
-        convolve = partial(Convolutions.for_update, n_envs=batch.episode_starts.shape[1])
-        return self._features(self._inputs(batch.observations, training=True), convolve)
-
-    def _features(self, inputs: Any, convolve: Convolve = Convolutions.afresh) -> tuple[Any, Any]:
+    def _features(self, inputs: Any) -> tuple[Any, Any]:
         """The actor's features and the critic's."""
         if self._nature:
-            shared = self._nature(inputs, convolve)
+            shared = self._nature(inputs)
             return shared, shared
         features: Any = self.policy.extract_features(inputs)
         return (features, features) if self.policy.share_features_extractor else features
@@ -163,9 +157,9 @@ class CustomPolicyEngine(AutogradEngine):
         actions = self._tensor(batch.actions)
         actions = actions.float() if self.policy.action_space.shape else actions.long().flatten()
         values, log_probs, entropies = self.policy.evaluate_actions(self._inputs(batch.observations, True), actions)
-        if batch.tails:
-            tail_values = self.policy.predict_values(self._inputs(batch.tails.observations))
-            values = th.cat([values.flatten(), tail_values.flatten()])
+        if batch.bootstraps:
+            bootstrap_values = self.policy.predict_values(self._inputs(batch.bootstraps.observations, False))
+            values = th.cat([values.flatten(), bootstrap_values.flatten()])
         outputs = [log_probs, -log_probs if entropies is None else entropies, values]
         flat = [to_array(output).ravel() for output in outputs]
         return Evaluation(flat[0], flat[1], flat[2], lambda *derivatives: self._backward(outputs, derivatives))

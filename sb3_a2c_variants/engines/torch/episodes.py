@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from sb3_a2c_variants.engines.base import Tails
+from sb3_a2c_variants.buffer import Bootstraps
 
 # Shorter pieces get a block of their own once that spares about as many padded cells as one more call costs.
 CELLS_PER_CALL = 128
@@ -15,8 +15,8 @@ class Pieces(NamedTuple):
     The pieces, longest first, are the columns of a few ``(steps, pieces)`` blocks, whose cells are counted in one row.
 
     :param blocks: The shape of each.
-    :param cells: The cell of each sample, and then of each tail.
-    :param rows: The sample or tail in each cell. Padding follows a piece's last step, so it may be any sample.
+    :param cells: The cell of each sample, and then of each bootstrap observation.
+    :param rows: What each cell holds. Padding follows a piece's last step, so it may be any sample.
     :param first: The piece with which each environment begins.
     """
 
@@ -26,20 +26,20 @@ class Pieces(NamedTuple):
     first: np.ndarray
 
 
-def cut_into_pieces(episode_starts: np.ndarray, tails: Tails | None) -> Pieces:
+def cut_into_pieces(episode_starts: np.ndarray, bootstraps: Bootstraps | None) -> Pieces:
     """
-    A tail is one more step of the piece that it follows.
+    A bootstrap observation is one more step of the piece that it follows.
 
-    A time limit at the rollout's last step gives two tails one cell. The later gets it: the other's value is unused.
+    A time limit at the rollout's last step puts two in one cell. The later gets it: the other's value is unused.
     """
     steps = np.arange(len(episode_starts))[:, None]
     begins = (episode_starts != 0) | (steps == 0)
     piece = np.cumsum(begins.T).reshape(begins.T.shape).T - 1
     age = steps - np.maximum.accumulate(np.where(begins, steps, 0))
     pieces, ages = piece.ravel(), age.ravel()
-    if tails:
-        pieces = np.append(pieces, piece[tails.steps, tails.envs])
-        ages = np.append(ages, age[tails.steps, tails.envs] + 1)
+    if bootstraps:
+        pieces = np.append(pieces, piece[bootstraps.steps, bootstraps.envs])
+        ages = np.append(ages, age[bootstraps.steps, bootstraps.envs] + 1)
 
     lengths = np.zeros(piece[-1, -1] + 1, int)
     np.maximum.at(lengths, pieces, ages + 1)

@@ -10,6 +10,9 @@ from typing import Any
 import torch as th
 from torch import nn
 
+from sb3_a2c_variants.common.overrides import overridden
+from sb3_a2c_variants.compat.torch import has_hook
+
 State = tuple[Sequence[th.Tensor], Sequence[th.Tensor]]
 """h and c, each with a ``(sequences, units)`` tensor for each layer."""
 
@@ -47,8 +50,7 @@ def _stacked(state: State) -> tuple[th.Tensor, th.Tensor]:
 
 
 def _is_plain(lstm: nn.LSTM) -> bool:
-    hooks = lstm._forward_hooks or lstm._forward_pre_hooks or lstm._backward_hooks or lstm._backward_pre_hooks
-    return type(lstm) is nn.LSTM and not (lstm.dropout or hooks or "forward" in vars(lstm))
+    return type(lstm) is nn.LSTM and not (lstm.dropout or has_hook(lstm) or overridden(lstm, nn.LSTM, "forward"))
 
 
 class _Recurrence(th.autograd.Function):

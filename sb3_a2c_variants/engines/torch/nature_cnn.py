@@ -1,6 +1,5 @@
 """SB3's preprocessing and ``NatureCNN``, arranged for the CPU. The numbers are the same up to rounding."""
 
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -16,17 +15,10 @@ from sb3_a2c_variants.common.spaces import parts
 from sb3_a2c_variants.compat.torch import has_global_hook, has_hook
 
 LAYERS = [nn.Conv2d, nn.ReLU] * 3 + [nn.Flatten, nn.Linear, nn.ReLU]
-# In a step: 8 Atari observations. With fewer, a backward pass for each step costs more than a second forward pass.
-FEWEST_PIXELS_TO_KEEP = 200_000
-# About 1,200 Atari observations. Their activations take seven times as much.
-MAX_KEPT_PIXELS = 2**25
 # A piece this small stays in the processor's cache, and its memory is used again by the next.
 ROWS_AT_ONCE = 64
 # With many more, torch reorders them faster than the kernel does.
 MOST_CHANNELS_TO_UNROLL = 4
-
-Convolve = Callable[["Convolutions", th.Tensor], th.Tensor]
-"""One of the public methods of :class:`Convolutions`."""
 
 
 def has_plain_nature_cnn(policy: ActorCriticPolicy) -> bool:
@@ -63,69 +55,30 @@ class NatureFeatures:
 
     def __init__(self, policy: ActorCriticPolicy) -> None:
         self._policy: Any = policy
-        self._cnns = {key: (Convolutions(each.cnn), each.linear[0]) for key, each in _plain_cnns(policy).items()}
+        self._cnns = _plain_cnns(policy)
 
-    def __call__(self, inputs: Any, convolve: Convolve) -> th.Tensor:
+    def __call__(self, inputs: Any) -> th.Tensor:
         if None in self._cnns:
-            return self._of_images(None, inputs, convolve)
+            return _features(self._cnns[None], inputs)
         features = [
-            self._of_images(key, inputs[key], convolve)
+            _features(extractor, inputs[key])
             if key in self._cnns
             else extractor(preprocess_obs(inputs[key], self._policy.observation_space[key]))
             for key, extractor in self._policy.features_extractor.extractors.items()
         ]
         return th.cat(features, dim=1)
 
-    def _of_images(self, key: str | None, pixels: th.Tensor, convolve: Convolve) -> th.Tensor:
-        convolutions, linear = self._cnns[key]
-        return _linear(convolve(convolutions, pixels), linear).relu_()
+
+def _features(extractor: NatureCNN, pixels: th.Tensor) -> th.Tensor:
+    maps = [_convolve(extractor.cnn, piece) for piece in pixels.split(ROWS_AT_ONCE)]
+    return _linear(maps[0] if len(maps) == 1 else th.cat(maps), extractor.linear[0]).relu_()  # type: ignore[arg-type]
 
 
-class Convolutions:
-    """Acting keeps its results with their graph. The update takes them if its pixels and filters are theirs."""
-
-    def __init__(self, layers: nn.Sequential) -> None:
-        self._layers, self._parameters = layers, list(layers.parameters())
-        self._kept: list[tuple[np.ndarray, th.Tensor]] = []
-        self._filters: list[tuple[int, bool, bytes]] = []
-        self._rollout_fits = True
-
-    def afresh(self, pixels: th.Tensor, rows: int = ROWS_AT_ONCE) -> th.Tensor:
-        return self._convolve(pixels) if len(pixels) <= rows else th.cat([*map(self._convolve, pixels.split(rows))])
-
-    def for_acting(self, pixels: th.Tensor) -> th.Tensor:
-        if (len(self._kept) + 1) * pixels.numel() > MAX_KEPT_PIXELS:
-            self._kept, self._rollout_fits = [], False
-        if pixels.numel() < FEWEST_PIXELS_TO_KEEP or not self._rollout_fits or th.is_inference_mode_enabled():
-            return self._convolve(pixels)
-        self._drop_if_outdated()
-        with th.enable_grad():
-            maps = self._convolve(pixels)
-        self._kept.append((pixels.numpy().copy(), maps))
-        return maps
-
-    def for_update(self, pixels: th.Tensor, n_envs: int) -> th.Tensor:
-        if pixels[:n_envs].numel() < FEWEST_PIXELS_TO_KEEP:
-            return self.afresh(pixels)
-        self._drop_if_outdated()
-        steps = [step.numpy() for step in pixels.split(n_envs)]
-        is_kept = len(self._kept) == len(steps) and all(map(np.array_equal, (seen for seen, _ in self._kept), steps))
-        maps = [each for _, each in self._kept] if is_kept else []
-        self._kept, self._rollout_fits = [], pixels.numel() <= MAX_KEPT_PIXELS
-        # Afresh too it goes step by step, so that a resumed run rounds as the unbroken one does.
-        return th.cat(maps) if is_kept else self.afresh(pixels, n_envs)
-
-    def _drop_if_outdated(self) -> None:
-        # Autograd refuses weights that torch has written to, even the same numbers; other writers leave no mark.
-        filters = [(each._version, each.requires_grad, each.detach().numpy().tobytes()) for each in self._parameters]
-        if filters != self._filters:
-            self._kept, self._filters = [], filters
-
-    def _convolve(self, pixels: th.Tensor) -> th.Tensor:
-        maps = _channels_last(pixels).div_(255)
-        for layer in self._layers:
-            maps = maps.relu_() if type(layer) is nn.ReLU else layer(maps)
-        return maps
+def _convolve(layers: nn.Sequential, pixels: th.Tensor) -> th.Tensor:
+    maps = _channels_last(pixels).div_(255)
+    for layer in layers:
+        maps = maps.relu_() if type(layer) is nn.ReLU else layer(maps)
+    return maps
 
 
 def _channels_last(pixels: th.Tensor) -> th.Tensor:

@@ -8,8 +8,8 @@ import numpy as np
 import torch as th
 from sb3_contrib.common.recurrent.policies import RecurrentActorCriticPolicy
 
+from sb3_a2c_variants.buffer import Batch, Memory
 from sb3_a2c_variants.common.spaces import Observations, count_rows
-from sb3_a2c_variants.engines.base import Batch, Memory
 from sb3_a2c_variants.engines.distributions import Head
 from sb3_a2c_variants.engines.torch import lstm
 from sb3_a2c_variants.engines.torch.engine import TorchEngine, to_array
@@ -39,7 +39,7 @@ class RecurrentEngine(TorchEngine):
 
     def _forward(self, observations: Observations, memory: Memory) -> tuple[Head, np.ndarray, Memory]:
         with th.no_grad():
-            actor_features, critic_features = self._step_features(observations)
+            actor_features, critic_features = self._features(self._inputs(observations))
             actor_latent, actor_state = lstm.step(self.policy.lstm_actor, actor_features, self._state(memory[ACTOR]))
             if self.policy.shared_lstm:
                 critic_latent, critic_state = actor_latent, actor_state
@@ -60,18 +60,18 @@ class RecurrentEngine(TorchEngine):
         if episode_start is not None:
             memory[:, :, np.flatnonzero(episode_start)] = 0
         with th.no_grad():
-            features = self._features(self._inputs(observations))[0]
+            features = self._features(self._inputs(observations, False))[0]
             latent, next_state = lstm.step(self.policy.lstm_actor, features, self._state(memory))
             return self._actor_head(latent), tuple(_memory(next_state)[0])
 
     def _unroll(self, batch: Batch) -> tuple[th.Tensor, th.Tensor, th.Tensor]:
         policy, samples, memory = self.policy, len(batch.actions), batch.first_memory
-        # The rollout goes first, as it does where its convolutions are kept: the order decides how gradients round.
-        actor_features, critic_features = self._rollout_features(batch)
-        if batch.tails:
-            critic_features = th.cat([critic_features, self._features(self._inputs(batch.tails.observations))[1]])
+        actor_features, critic_features = self._features(self._inputs(batch.observations, True))
+        if batch.bootstraps:
+            bootstrap_features = self._features(self._inputs(batch.bootstraps.observations, False))[1]
+            critic_features = th.cat([critic_features, bootstrap_features])
             policy.set_training_mode(True)
-        pieces = cut_into_pieces(batch.episode_starts, batch.tails)
+        pieces = cut_into_pieces(batch.episode_starts, batch.bootstraps)
         if policy.shared_lstm:
             latent = self._sequences(policy.lstm_actor, critic_features, memory[ACTOR], pieces)
             return self._networks(latent[:samples], latent.detach())
@@ -79,7 +79,7 @@ class RecurrentEngine(TorchEngine):
             critic_latent = self._sequences(policy.lstm_critic, critic_features, memory[CRITIC], pieces)
         else:
             critic_latent = policy.critic(critic_features)  # type: ignore[misc]
-        pieces = cut_into_pieces(batch.episode_starts, None) if batch.tails else pieces
+        pieces = cut_into_pieces(batch.episode_starts, None) if batch.bootstraps else pieces
         return self._networks(self._sequences(policy.lstm_actor, actor_features, memory[ACTOR], pieces), critic_latent)
 
     def _sequences(self, module: th.nn.LSTM, features: th.Tensor, memory: np.ndarray, pieces: Pieces) -> th.Tensor:

@@ -1,0 +1,43 @@
+"""SB3's ``EvalCallback`` in a resumed run. A new one would write over the best model and the scores so far."""
+
+import math
+import shutil
+from pathlib import Path
+
+import numpy as np
+from stable_baselines3.common.callbacks import EvalCallback
+
+from sb3_a2c_variants.persistence.archive import Archive, PathOrFile, zip_path
+
+SCORE = "eval_score"
+
+
+def score_for(destination: PathOrFile, evaluations: list[EvalCallback]) -> dict[str, float]:
+    """If this is where one of the callbacks saves its best model, an entry with the score that it has just found."""
+    scores = {_best_model(each): each.last_mean_reward for each in evaluations if each.best_model_save_path}
+    path = zip_path(destination)
+    return {SCORE: scores[path]} if path in scores else {}
+
+
+def take_up(evaluation: EvalCallback, steps: int) -> None:
+    """Give a callback that has not evaluated yet what an earlier one has left in its folders."""
+    if evaluation.best_mean_reward > -math.inf:
+        return
+    if evaluation.best_model_save_path and (best := _best_model(evaluation)).exists():
+        try:
+            evaluation.best_mean_reward = Archive(best).ours[SCORE]
+        except (KeyError, ValueError):  # Its score is not known, so it may be better than any that follows.
+            shutil.copy2(best, best.with_stem(f"best_model_before_{steps}"))
+    if evaluation.log_path and (log := Path(f"{evaluation.log_path}.npz")).exists():
+        with np.load(log) as saved:
+            earlier = {name: rows[saved["timesteps"][-len(rows) :] <= steps].tolist() for name, rows in saved.items()}
+        if any(len(returns) != evaluation.n_eval_episodes for returns in earlier["results"]):
+            shutil.copy2(log, log.with_stem(f"evaluations_before_{steps}"))  # They cannot share one table.
+            return
+        evaluation.evaluations_timesteps, evaluation.evaluations_results = earlier["timesteps"], earlier["results"]
+        evaluation.evaluations_length = earlier["ep_lengths"]
+        evaluation.evaluations_successes = earlier.get("successes", [])
+
+
+def _best_model(evaluation: EvalCallback) -> Path:
+    return Path(str(evaluation.best_model_save_path), "best_model.zip").resolve()

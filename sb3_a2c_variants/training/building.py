@@ -1,0 +1,92 @@
+"""A model's policy and buffer, from its settings."""
+
+import inspect
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import Any
+
+import torch as th
+from gymnasium import spaces
+from stable_baselines3.common.policies import ActorCriticPolicy
+from stable_baselines3.common.torch_layers import CombinedExtractor
+
+from sb3_a2c_variants.buffer import VariantBuffer, extended
+from sb3_a2c_variants.common.rules import refuse_unknown_arguments
+from sb3_a2c_variants.common.spaces import refuse_unusable_keys, with_python_sizes
+from sb3_a2c_variants.training.settings import Settings
+
+# Multiply-adds in one step. With fewer, the CPU is done before a GPU has been sent the observations.
+GPU_PAYS_FROM = 20_000_000
+
+
+def policy_class_for(policy: Any, aliases: Mapping[str, type]) -> Any:
+    if isinstance(policy, str):
+        if policy not in aliases:
+            raise ValueError(f"policy={policy!r} is unknown. Use one of {', '.join(aliases)}, or a class.")
+    elif not (isinstance(policy, type) and issubclass(policy, ActorCriticPolicy)):
+        raise ValueError(
+            f"policy={policy!r} must be a name such as 'MlpPolicy' or a subclass of SB3's ActorCriticPolicy. "
+            "For action masks, use 'MlpPolicy' with use_masking=True."
+        )
+    return policy
+
+
+def with_own_kwargs(settings: Settings) -> Settings:
+    """With copies of the user's dictionaries, and stock's default optimizer, which keeps any ``optimizer_kwargs``."""
+    given = settings.policy_kwargs or {}
+    kwargs = {name: dict(value) if isinstance(value, dict) else value for name, value in given.items()}
+    if settings.use_rms_prop and "optimizer_class" not in kwargs:
+        kwargs["optimizer_class"] = th.optim.RMSprop
+        defaults = {"alpha": 0.99, "eps": settings.rms_prop_eps, "weight_decay": 0}
+        kwargs["optimizer_kwargs"] = defaults | (kwargs.get("optimizer_kwargs") or {})
+    return replace(settings, policy_kwargs=kwargs, rollout_buffer_kwargs=dict(settings.rollout_buffer_kwargs or {}))
+
+
+def make_policy(
+    kind: Any,
+    settings: Settings,
+    observation_space: spaces.Space,
+    action_space: spaces.Space,
+    lr_schedule: Callable[[float], float],
+    will_be_loaded: bool,
+) -> ActorCriticPolicy:
+    taken, kwargs = inspect.signature(kind).parameters, settings.policy_kwargs or {}
+    if all(each.kind is not each.VAR_KEYWORD for each in taken.values()):
+        refuse_unknown_arguments(kwargs, taken, f"policy_kwargs: {kind.__name__}")
+    default_extractor = getattr(taken.get("features_extractor_class"), "default", CombinedExtractor)
+    extractor = kwargs.get("features_extractor_class", default_extractor)
+    if isinstance(observation_space, spaces.Dict) and extractor.__name__ in ("FlattenExtractor", "NatureCNN"):
+        raise ValueError("Dict observations need 'MultiInputPolicy' or 'MultiInputLstmPolicy'.")
+    if extractor is CombinedExtractor:
+        refuse_unusable_keys(observation_space)
+    # Orthogonal weights take a large network far longer to draw than saved ones take to read.
+    skips_init = will_be_loaded and kind.__module__.startswith(("stable_baselines3.", "sb3_contrib."))
+    changes = {"ortho_init": False} if skips_init else {}
+    with with_python_sizes(observation_space) as space:
+        policy = kind(space, action_space, lr_schedule, use_sde=settings.use_sde, **kwargs | changes)
+    if skips_init:
+        policy.ortho_init = kwargs.get("ortho_init", True)
+    return policy
+
+
+def is_faster_on_cpu(policy: ActorCriticPolicy, settings: Settings, n_envs: int) -> bool:
+    """For ``device="auto"``. An extractor with weights, such as a CNN, may use each of them many times."""
+    is_small = n_envs * sum(each.numel() for each in policy.parameters()) < GPU_PAYS_FROM
+    return settings.engine == "numba" or (is_small and not [*policy.features_extractor.parameters()])
+
+
+def make_buffer(
+    settings: Settings, observation_space: spaces.Space, action_space: spaces.Space, n_envs: int, device: th.device
+) -> VariantBuffer:
+    buffer = extended(settings.rollout_buffer_class, isinstance(observation_space, spaces.Dict))(
+        settings.n_steps,
+        observation_space,
+        action_space,
+        device=device,
+        gamma=settings.gamma,
+        gae_lambda=settings.gae_lambda,
+        n_envs=n_envs,
+        **settings.rollout_buffer_kwargs or {},
+    )
+    buffer.bootstrap_steps = settings.bootstrap_steps
+    return buffer

@@ -1,0 +1,127 @@
+"""Settings that cannot work together, or with this policy, environment or buffer. Each is refused with its reason."""
+
+import warnings
+from collections.abc import Iterable
+from typing import Any
+
+from gymnasium import spaces
+from sb3_contrib.common.maskable.utils import is_masking_supported
+from sb3_contrib.common.recurrent.policies import RecurrentActorCriticPolicy
+from stable_baselines3.common.buffers import RolloutBuffer
+from stable_baselines3.common.policies import ActorCriticPolicy
+from stable_baselines3.common.vec_env import VecEnv
+
+from sb3_a2c_variants import schedules
+from sb3_a2c_variants.buffer import VariantBuffer
+from sb3_a2c_variants.training.entropy import highest_entropy, initial_coefficient
+from sb3_a2c_variants.training.settings import Settings
+
+# The variants that need more of a rollout than stock's loop and buffer keep.
+IN_THE_ROLLOUT = ("stop_gradient", "vtrace", "full_episodes", "use_masking")
+# Those that stock's train() knows nothing of.
+IN_THE_UPDATE = ("baseline", "critic_learning_rate", *IN_THE_ROLLOUT)
+
+
+def refuse_conflicts(settings: Settings, policy: ActorCriticPolicy, env: VecEnv | None, buffer: Any) -> None:
+    reason = _horizon(settings) or _entropy(settings, policy) or _masking(settings, policy, env) or _lstm(policy)
+    if reason := reason or _buffer(settings, policy, buffer):
+        raise ValueError(reason)
+
+
+def refuse_own_rollout(settings: Settings, policy: ActorCriticPolicy) -> None:
+    """For a rollout that a subclass has collected with a loop of its own."""
+    if lost := _in_use(settings, IN_THE_ROLLOUT) + _memory(policy):
+        raise ValueError(
+            f"{lost[0]} cannot be honoured by this collect_rollouts(), which fills the buffer by itself. "
+            "Have it call super().collect_rollouts()."
+        )
+
+
+def unhonoured_by_own_update(settings: Settings, honours: Iterable[str]) -> str | None:
+    """The error for a subclass whose ``train()`` changes the weights with a loss of its own, if that loses anything."""
+    if lost := _in_use(settings, [name for name in IN_THE_UPDATE if name not in honours]):
+        return (
+            f"{lost[0]} is not honoured by this class's train(), which makes the update by itself. Have it call "
+            f"super().train() or, if it does honour that, give the class honours = {{{lost[0].split('=')[0]!r}}}."
+        )
+    return None
+
+
+def _in_use(settings: Settings, names: Iterable[str]) -> list[str]:
+    return [f"{name}={getattr(settings, name)}" for name in settings.switched_on(names)]
+
+
+def _memory(policy: ActorCriticPolicy) -> list[str]:
+    return ["A recurrent policy"] if isinstance(policy, RecurrentActorCriticPolicy) else []
+
+
+def _horizon(settings: Settings) -> str | None:
+    if settings.bootstrap_steps and settings.bootstrap_steps > settings.n_steps and not settings.full_episodes:
+        return (
+            f"bootstrap_steps={settings.bootstrap_steps} is more than a rollout holds (n_steps={settings.n_steps}). "
+            "Raise n_steps well above it, or set full_episodes=True."
+        )
+    return None
+
+
+def _entropy(settings: Settings, policy: ActorCriticPolicy) -> str | None:
+    target, space = settings.target_entropy, policy.action_space
+    if initial_coefficient(settings.ent_coef) is None:
+        if target != "auto":  # Not an error, so that a grid over ent_coef can keep one target for all its runs.
+            warnings.warn(f"target_entropy={target!r} has no effect unless ent_coef is 'auto'.", stacklevel=1)
+        return None
+    if getattr(policy.action_dist, "bijector", None):
+        return (
+            "ent_coef='auto' cannot steer a policy with squash_output=True, whose entropy has no formula to "
+            "differentiate. Use a number for ent_coef, or squash_output=False."
+        )
+    if target == "auto" or isinstance(space, spaces.Box):
+        return None
+    schedule, highest = schedules.as_schedule(target), highest_entropy(space)
+    if isinstance(schedule, schedules.Schedule) and not all(0 <= each <= highest for each in schedule.extremes()):
+        return f"target_entropy={target!r} is out of reach: {space} allows 0 to {highest:.4f} nats."
+    return None
+
+
+def _masking(settings: Settings, policy: ActorCriticPolicy, env: VecEnv | None) -> str | None:
+    if not settings.use_masking:
+        return None
+    if isinstance(policy.action_space, spaces.Box):
+        return "use_masking=True needs Discrete, MultiDiscrete or MultiBinary actions, not a Box."
+    if env is not None and not is_masking_supported(env):
+        return "use_masking=True needs an action_masks() method. Add one, or wrap in sb3_contrib's ActionMasker."
+    return None
+
+
+def _lstm(policy: ActorCriticPolicy) -> str | None:
+    for option in ("bidirectional", "batch_first", "proj_size") if _memory(policy) else ():
+        if getattr(policy.lstm_actor, option, False):
+            return f"sb3-contrib's recurrent policies cannot run an LSTM with {option}. Take it out of lstm_kwargs."
+    return None
+
+
+def _buffer(settings: Settings, policy: ActorCriticPolicy, buffer: Any) -> str | None:
+    kind = type(buffer).__name__
+    if not isinstance(buffer, RolloutBuffer):  # While A3C learns, callbacks are shown a stand-in.
+        return None
+    if not isinstance(buffer, VariantBuffer):
+        return (
+            f"model.rollout_buffer has been replaced by a {kind}. To change a rollout's length, set "
+            "model.n_steps alone. For a buffer of your own, pass rollout_buffer_class."
+        )
+    buffer.find_own_methods()
+    own = buffer.own_methods
+    for method in sorted(own & {"get", "_get_samples"}):
+        if lost := _in_use(settings, IN_THE_ROLLOUT) + _memory(policy):
+            return f"{lost[0]} cannot be honoured by {kind}'s own {method}(). Drop one of them."
+    at_risk = {
+        "compute_returns_and_advantage": ("bootstrap_steps", "stop_gradient", "vtrace"),
+        "add": ("full_episodes", "stop_gradient", "vtrace"),
+    }
+    for method in sorted(own & at_risk.keys()):
+        if lost := _in_use(settings, [name for name in at_risk[method] if name not in buffer.honours]):
+            return (
+                f"{lost[0]} cannot be honoured by {kind}'s own {method}(). Drop one of them or, if the buffer is "
+                f"right under it, give it honours = {{{lost[0].split('=')[0]!r}}}."
+            )
+    return None

@@ -1,0 +1,202 @@
+"""One update, top to bottom: a forward pass, the objective, the backward pass and the optimizer's step."""
+
+import math
+from collections.abc import Callable, Iterable
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import numpy as np
+from stable_baselines3.common.utils import update_learning_rate
+
+from sb3_a2c_variants.buffer import VariantBuffer, as_float32, ones
+from sb3_a2c_variants.common.errors import Divergence
+from sb3_a2c_variants.engines import EngineSelector
+from sb3_a2c_variants.objective import fill_loss_derivatives, through_targets
+from sb3_a2c_variants.training.conflicts import refuse_own_rollout, unhonoured_by_own_update
+from sb3_a2c_variants.training.entropy import EntropyTuner, auto_target, initial_coefficient
+from sb3_a2c_variants.training.settings import Progress, Settings
+
+# With full_episodes, the weight of the newest batch in the running mean of batch sizes.
+BATCH_SIZE_SMOOTHING = 0.1
+
+
+@dataclass(slots=True)
+class Gradient:
+    """
+    What is known of a gradient that waits in the engine's optimizer.
+
+    :param samples: How many were in the loss.
+    :param masks: Their action masks.
+    :param derivatives: The loss's, by each sample's log-probability, entropy and value: ``(3, steps, envs)``.
+    """
+
+    policy_loss: float
+    entropy: float
+    value_loss: float
+    explained_variance: float
+    ent_coef: float
+    samples: int
+    masks: np.ndarray | None
+    derivatives: np.ndarray
+
+
+class Learner:
+    """
+    Turns a rollout into an update, and owns all that one update leaves for the next, besides the policy.
+
+    That state is listed once, in :meth:`state_dict`. Saved files, checkpoints and A3C's workers all go through it.
+
+    :param first_env: The number that error messages give the rollout's first environment.
+    """
+
+    def __init__(self, engines: EngineSelector, settings: Settings, first_env: int = 0) -> None:
+        self.engines, self.settings, self.first_env = engines, settings, first_env
+        self.n_updates = 0
+        self.mean_batch_size: float | None = None
+        self.tuner = _new_tuner(settings)
+        self._was_called = False
+
+    def configure(self, settings: Settings) -> None:
+        if settings.ent_coef != self.settings.ent_coef:
+            self.tuner = _new_tuner(settings)
+        self.settings = settings
+
+    def state_dict(self) -> dict[str, Any]:
+        """Plain numbers and arrays."""
+        return {
+            "n_updates": self.n_updates,
+            "mean_batch_size": self.mean_batch_size,
+            "tuner": self.tuner and asdict(self.tuner),
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """The state of a variant that is off, here or where the state comes from, is left as it is."""
+        self.n_updates, self.mean_batch_size = state["n_updates"], state["mean_batch_size"]
+        if self.tuner and state["tuner"]:
+            self.tuner = EntropyTuner(**state["tuner"])
+
+    @property
+    def needs_newest_weights(self) -> bool:
+        """Whether :meth:`apply` is right only on the weights that :meth:`gradient` saw. A3C then does both at once."""
+        return False
+
+    def schedule_learning_rate(self, progress: Progress) -> None:
+        rate = progress.value("learning_rate", self.settings.learning_rate)
+        update_learning_rate(self.engines.policy.optimizer, rate)
+
+    def update(self, buffer: VariantBuffer, progress: Progress, vtrace: bool = False) -> dict[str, float]:
+        """Learn from the rollout in ``buffer``. Return the figures to log."""
+        self._was_called = True
+        return self.apply(self.gradient(buffer, progress, vtrace), progress)
+
+    def gradient(self, buffer: VariantBuffer, progress: Progress, vtrace: bool = False) -> Gradient:
+        """Leave the loss's gradient with the optimizer. Nothing else changes."""
+        settings, engine = self.settings, self.engines.current()
+        if buffer.last_observations is None:
+            refuse_own_rollout(settings, engine.policy)
+        batch = buffer.batch(with_bootstraps=vtrace or not settings.stop_gradient)
+        log_probs, entropies, values, backward = engine.evaluate(batch)
+        if vtrace:
+            buffer.correct_for_lag(log_probs, values)
+
+        size = len(log_probs)
+        counted, samples, divisor = self._counted(buffer)
+        ent_coef = self.tuner.coefficient if self.tuner else progress.value("ent_coef", settings.ent_coef)
+        derivatives = np.empty((3, size), np.float32)
+        losses = fill_loss_derivatives(
+            log_probs,
+            entropies,
+            values,
+            as_float32(buffer.advantages).ravel(),
+            as_float32(buffer.returns).ravel(),
+            as_float32(buffer.values).ravel(),
+            ones((size,), np.float32) if buffer.ratios is None else buffer.ratios.ravel(),
+            counted,
+            divisor,
+            ent_coef,
+            float(settings.vf_coef),
+            bool(settings.baseline),
+            bool(settings.normalize_advantage),
+            derivatives,
+        )
+
+        # The values go on with those of the bootstrap observations, if the batch has them.
+        d_values = derivatives[2]
+        if not settings.stop_gradient:
+            d_all_values, d_rewards = through_targets(d_values, buffer.trace())
+            d_values = np.concatenate([d_all_values.ravel(), *buffer.time_limit_derivatives(d_rewards)])
+        elif vtrace:
+            d_values = np.concatenate([d_values, np.zeros(len(values) - size, np.float32)])
+        backward(derivatives[0], derivatives[1], d_values)
+        masks = batch.masks if batch.masks is None or samples == size else batch.masks[counted]
+        return Gradient(*losses, ent_coef, samples, masks, derivatives.reshape(3, -1, buffer.n_envs))
+
+    def apply(self, gradient: Gradient, progress: Progress) -> dict[str, float]:
+        """Take the step, at the optimizer's own learning rate as in stock. A fault leaves everything as it was."""
+        settings, engine = self.settings, self.engines.engine
+        critic_rate = settings.critic_learning_rate
+        critic_rate = None if critic_rate is None else progress.value("critic_learning_rate", critic_rate)
+        shortfall = self._entropy_shortfall(gradient, progress) if self.tuner else 0.0
+        norm = engine.optimizer.step(critic_rate, float(settings.max_grad_norm))
+        if not math.isfinite(norm):
+            raise self._divergence(gradient, progress)
+
+        self.n_updates += 1
+        if self.tuner:
+            self.tuner.observe(shortfall, gradient.derivatives[0].ravel(), gradient.samples)
+        if settings.full_episodes:
+            mean = self.mean_batch_size or gradient.samples
+            self.mean_batch_size = mean + BATCH_SIZE_SMOOTHING * (gradient.samples - mean)
+
+        figures = {
+            "train/learning_rate": engine.policy.optimizer.param_groups[0]["lr"],
+            "train/n_updates": self.n_updates,
+            "train/explained_variance": gradient.explained_variance,
+            "train/entropy_loss": -gradient.entropy,
+            "train/policy_loss": gradient.policy_loss,
+            "train/value_loss": gradient.value_loss,
+            "train/entropy": gradient.entropy,
+            "train/ent_coef": gradient.ent_coef,
+            "train/grad_norm": norm,
+        }
+        if (log_std := engine.log_std()) is not None:
+            figures["train/std"] = float(np.add.reduce(np.exp(log_std), None)) / log_std.size
+        return figures
+
+    def run_own_train(self, train: Callable[[], None], honours: Iterable[str]) -> None:
+        """Call a subclass's ``train()``, and refuse it if it changes the weights without the variants that are on."""
+        complaint = unhonoured_by_own_update(self.settings, honours)
+        if complaint is None:
+            return train()
+        before, self._was_called = self.engines.policy.parameters_to_vector(), False
+        train()
+        if not (self._was_called or np.array_equal(before, self.engines.policy.parameters_to_vector())):
+            raise ValueError(complaint)
+
+    def _counted(self, buffer: VariantBuffer) -> tuple[np.ndarray, int, float]:
+        """Which samples are in the loss, how many those are, and what their sum is divided by."""
+        if buffer.episode_lengths is None:
+            size = buffer.buffer_size * buffer.n_envs
+            return ones((size,), bool), size, float(size)
+        # Dividing by this batch's own size would favour short episodes, enough to flip the gradient's sign.
+        usual_size = self.mean_batch_size or self.settings.n_steps * buffer.n_envs
+        counted = np.arange(buffer.buffer_size)[:, None] < buffer.episode_lengths
+        return counted.ravel(), int(buffer.episode_lengths.sum()), float(usual_size)
+
+    def _entropy_shortfall(self, gradient: Gradient, progress: Progress) -> float:
+        """In nats for each action dimension."""
+        space, target = self.engines.policy.action_space, self.settings.target_entropy
+        nats = auto_target(space, gradient.masks) if target == "auto" else progress.value("target_entropy", target)
+        return (nats - gradient.entropy) / math.prod(space.shape or ())
+
+    def _divergence(self, gradient: Gradient, progress: Progress) -> Divergence:
+        """The error points at the last sample that is not finite, or else at the largest."""
+        sizes = np.nan_to_num(np.abs(gradient.derivatives), nan=np.inf, posinf=np.inf).max(axis=0)
+        steps_back, env = divmod(int(sizes.ravel()[::-1].argmax()), n_envs := sizes.shape[1])
+        env, step = self.first_env + n_envs - 1 - env, progress.steps - steps_back * n_envs
+        return Divergence.of("gradient", f"environment {env} at step {step}")
+
+
+def _new_tuner(settings: Settings) -> EntropyTuner | None:
+    start = initial_coefficient(settings.ent_coef)
+    return None if start is None else EntropyTuner(start)
