@@ -270,3 +270,40 @@ def test_a_job_that_is_signalled_at_any_moment_goes_on_exactly(tmp_path, engine,
     steps = resumed.num_timesteps + 60
     assert outcome(finish(resumed, steps)) == outcome(finish(unbroken, steps))
     resumed.env.close(), unbroken.env.close()
+
+
+@pytest.fixture
+def ctrl_c():
+    """Also where the tests were started in the background, which makes Python ignore it."""
+    earlier = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield lambda _: os.kill(os.getpid(), signal.SIGINT)
+    assert signal.signal(signal.SIGINT, earlier) is signal.default_int_handler
+
+
+def test_ctrl_c_leaves_a_checkpoint_that_goes_on_exactly(tmp_path, ctrl_c):
+    with pytest.raises(KeyboardInterrupt):
+        small_model().learn(STEPS, [At(20, ctrl_c), AutoCheckpoint(tmp_path)])
+    assert list(list_checkpoints(tmp_path)) == [21]
+    resumed = A2CVariant.load_checkpoint(latest_checkpoint(tmp_path), cartpoles())
+    assert outcome(finish(resumed, STEPS)) == outcome(small_model().learn(STEPS))
+
+
+def test_a_second_ctrl_c_does_not_wait_and_still_keeps_the_weights(tmp_path, ctrl_c):
+    def stuck(model):
+        ctrl_c(model), ctrl_c(model)
+        pytest.fail("The second Ctrl-C was held back.")
+
+    model = small_model()
+    with pytest.raises(KeyboardInterrupt):
+        model.learn(STEPS, [At(20, stuck), AutoCheckpoint(tmp_path)])
+    np.testing.assert_array_equal(learned(A2CVariant.load(latest_checkpoint(tmp_path))), learned(model))
+
+
+def test_damaged_checkpoints_neither_block_nor_push_out_whole_ones(tmp_path):
+    small_model().learn(90, AutoCheckpoint(tmp_path, every_steps=30))
+    for step in (60, 90):
+        os.truncate(tmp_path / f"checkpoint_{step}.zip", 5000)
+    with pytest.warns(UserWarning, match="is damaged"):
+        resumed = A2CVariant.load_checkpoint(latest_checkpoint(tmp_path), cartpoles())
+    resumed.learn(15, AutoCheckpoint(tmp_path, keep=2), reset_num_timesteps=False)
+    assert list(list_checkpoints(tmp_path)) == [30, 45]

@@ -15,6 +15,8 @@ from sb3_contrib.common.envs import (
 from sb3_contrib.common.maskable.callbacks import MaskableEvalCallback
 from sb3_contrib.common.maskable.evaluation import evaluate_policy
 from sb3_contrib.common.wrappers import ActionMasker
+from stable_baselines3.common import callbacks
+from stable_baselines3.common.evaluation import evaluate_policy as stock_evaluate_policy
 from stable_baselines3.common.vec_env import SubprocVecEnv, VecNormalize
 
 from sb3_a2c_variants import A2CVariant
@@ -109,6 +111,17 @@ def test_maskable_evaluation_keeps_a_recurrent_policys_memory():
     model.learn(24_000, evaluation)
     assert evaluation.last_mean_reward == 1
     assert evaluate_policy(model, copies(Cue, 3), 30)[0] == 1
+
+
+def test_an_evaluation_without_the_masks_is_refused():
+    model = A2CVariant("MlpPolicy", diaries(), use_masking=True)
+    with pytest.raises(ValueError, match="Use MaskableEvalCallback"):
+        model.learn(30, [callbacks.EveryNTimesteps(9, callbacks.EvalCallback(diaries()))])
+    assert model.num_timesteps == 0
+    with pytest.raises(ValueError, match="evaluated without them"):
+        stock_evaluate_policy(model, diaries())
+    model.use_masking = False
+    assert np.isfinite(stock_evaluate_policy(model, diaries())[0])
 
 
 def test_maskable_evaluation(engine):

@@ -1,3 +1,4 @@
+import inspect
 import math
 import re
 
@@ -52,6 +53,16 @@ def saved(tmp_path):
 
 def test_no_argument_is_left_unchecked():
     assert A2CVariant.argument_names() - {"policy", "env", "_init_setup_model"} == set(REFUSED)
+
+
+def test_help_covers_every_argument():
+    assert set(re.findall(r":param (\w+):", A2CVariant.__doc__)) == A2CVariant.argument_names()
+    assert inspect.signature(A2CVariant).parameters["baseline"].default is True
+
+
+def test_what_the_networks_were_built_on_cannot_be_set():
+    with pytest.raises(ValueError, match="use_sde cannot be changed"):
+        small_model().use_sde = True
 
 
 @pytest.mark.parametrize("name", REFUSED)
