@@ -56,8 +56,8 @@ def with_bonus(stock):
     return lambda self, obs, action, reward, *rest: stock(self, obs, action, reward + 1, *rest)
 
 
-def with_doubled_returns(stock):
-    return lambda *args: (samples := stock(*args))._replace(returns=2 * samples.returns)
+def with_doubled_advantages(stock):
+    return lambda *args: (samples := stock(*args))._replace(advantages=2 * samples.advantages)
 
 
 PATCHES = {
@@ -68,7 +68,7 @@ PATCHES = {
     "optimizer.step": (th.optim.RMSprop, "step", lambda stock: lambda self: [stock(self), stock(self)]),
     "clipping": (th.nn.utils, "clip_grad_norm_", lambda stock: lambda weights, _: stock(weights, 0.01)),
     "buffer.add": (RolloutBuffer, "add", with_bonus),
-    "buffer._get_samples": (RolloutBuffer, "_get_samples", with_doubled_returns),
+    "buffer._get_samples": (RolloutBuffer, "_get_samples", with_doubled_advantages),
 }
 
 

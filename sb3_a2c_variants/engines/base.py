@@ -61,6 +61,7 @@ class Engine(ABC):
         modules, distribution = list(policy.modules()), policy.action_dist
         methods = [(type(policy), name) for name in (*BYPASSED, "predict_values", "extract_features")]
         methods += [(kind, "forward") for kind in {type(module) for module in modules}]
+        methods += [(type(policy.mlp_extractor), name) for name in ("forward_actor", "forward_critic")]
         methods += [(distribution, name) for name in ("proba_distribution", "sample", "mode", "log_prob", "entropy")]
         self._watch = Watch(members_and_hooks(modules), namespaces=[vars(each) for each in modules], methods=methods)
         self._action_dist = distribution

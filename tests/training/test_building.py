@@ -2,7 +2,7 @@
 
 import pytest
 import torch as th
-from stable_baselines3.common.policies import BasePolicy
+from torch import Tensor
 
 from sb3_a2c_variants import A2CVariant
 from tests.toy_envs import IMAGE, diaries
@@ -11,7 +11,7 @@ from tests.toy_envs import IMAGE, diaries
 @pytest.fixture(autouse=True)
 def simulated_gpu(monkeypatch):
     monkeypatch.setattr(th.cuda, "is_available", lambda: True)
-    monkeypatch.setattr(BasePolicy, "to", lambda policy, device: policy)
+    monkeypatch.setattr(Tensor, "to", lambda tensor, *_, **__: tensor)
 
 
 WIDE = {"policy_kwargs": {"net_arch": [1024, 1024], "ortho_init": False}}
