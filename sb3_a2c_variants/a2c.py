@@ -367,6 +367,7 @@ class A2CVariant(OnPolicyAlgorithm):
         if self.seed is not None:
             env.seed(int(self.seed))
         self.rollout_buffer = self._new_buffer()
+        refuse_conflicts(self.settings, self.policy, env, self.rollout_buffer)
         self.engines.current()
 
     def _episodes_state(self) -> dict[str, Any]:

@@ -207,12 +207,10 @@ def _given_to_predict(key: str | None = None) -> str:
     return f"The observation{'' if key is None else f' {key!r}'} given to predict()"
 
 
-def action_decoder(space: spaces.Space, squashed: bool) -> Callable[[np.ndarray], np.ndarray]:
+def action_decoder(space: spaces.Space) -> Callable[[np.ndarray], np.ndarray]:
     """A function from a batch of the policy's actions to those that the environment takes, and may change."""
     if isinstance(space, spaces.Box):
         low, high = space.low, space.high
-        if squashed:
-            return lambda actions: low + 0.5 * (actions + 1.0) * (high - low)
         return lambda actions: np.minimum(np.maximum(actions, low), high)
     if isinstance(space, COUNTING) and np.any(space.start):
         return lambda actions: actions + space.start

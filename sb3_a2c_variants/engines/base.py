@@ -28,7 +28,6 @@ BYPASSED = (
     "predict",
     "obs_to_tensor",
     "reset_noise",
-    "unscale_action",
 )
 
 
@@ -54,12 +53,12 @@ class Engine(ABC):
     def __init__(self, policy: ActorCriticPolicy) -> None:
         self.policy = policy
         self.optimizer: Optimizer = TorchOptimizer(policy) if why_not_fused(policy) else FusedOptimizer(policy)
-        self.to_env = action_decoder(policy.action_space, policy.squash_output)
+        self.to_env = policy.unscale_action if policy.squash_output else action_decoder(policy.action_space)
         self.decodes = isinstance(policy.action_space, spaces.Box) or np.any(getattr(policy.action_space, "start", 0))
         """Whether ``to_env`` changes actions, and does not merely copy them."""
 
         modules, distribution = list(policy.modules()), policy.action_dist
-        methods = [(type(policy), name) for name in (*BYPASSED, "predict_values", "extract_features")]
+        methods = [(type(policy), name) for name in (*BYPASSED, "predict_values", "extract_features", "unscale_action")]
         methods += [(kind, "forward") for kind in {type(module) for module in modules}]
         methods += [(type(policy.mlp_extractor), name) for name in ("forward_actor", "forward_critic")]
         methods += [(distribution, name) for name in ("proba_distribution", "sample", "mode", "log_prob", "entropy")]

@@ -29,7 +29,7 @@ def attributes_of(
     settings, present = archive.ours.get("settings", {}), archive.ours.get("present", {})
     # Stock keeps our key when it saves a file again, so what has been changed there since must win.
     changed_in_stock = {name for name, value in present.items() if archive.data.get(name, value) != value}
-    ours = settings.keys() & ({*known, NORMALIZATION} - changed_in_stock)
+    ours = settings.keys() & ({*known, NORMALIZATION, "policy_class"} - changed_in_stock)
     table = archive.data | {name: settings[name] for name in ours}
 
     fixed = {name: overrides[name] for name in overrides.keys() & kind.declared("fixed")}

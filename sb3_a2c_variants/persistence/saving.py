@@ -23,6 +23,7 @@ from sb3_a2c_variants.training.settings import Progress
 
 STOCK_ARGUMENTS = frozenset(inspect.signature(A2C).parameters)
 NORMALIZATION = "vec_normalize"
+NOT_FOR_STOCK = "with normalisers (open this file with sb3_a2c_variants.A2CVariant.load)"
 
 
 def tables(
@@ -43,6 +44,9 @@ def tables(
     settings |= {name: _as_text(getattr(learner.settings, name)) for name in scheduled}
     present = {name: _present(name, settings[name], learner, progress) for name in scheduled}
     data |= {name: present[name] for name in present.keys() & STOCK_ARGUMENTS}
+    if learner.settings.normalizes:
+        # Stock would drop the normalisers, at worst with a warning. This way it fails, and prints the remedy.
+        settings["policy_class"], data["policy_class"] = data["policy_class"], NOT_FOR_STOCK
     data[OUR_KEY] = {
         "format_version": FORMAT_VERSION,
         "package_version": __version__,

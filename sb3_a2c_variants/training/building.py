@@ -13,6 +13,7 @@ from stable_baselines3.common.torch_layers import CombinedExtractor
 from sb3_a2c_variants.buffer import VariantBuffer, extended
 from sb3_a2c_variants.common.rules import refuse_unknown_arguments
 from sb3_a2c_variants.common.spaces import refuse_unusable_keys, with_python_sizes
+from sb3_a2c_variants.normalization import normalizing
 from sb3_a2c_variants.training.settings import Settings
 
 # Multiply-adds in one step. With fewer, the CPU is done before a GPU has been sent the observations.
@@ -63,7 +64,10 @@ def make_policy(
     skips_init = will_be_loaded and kind.__module__.startswith(("stable_baselines3.", "sb3_contrib."))
     changes = {"ortho_init": False} if skips_init else {}
     with with_python_sizes(observation_space) as space:
-        policy = kind(space, action_space, lr_schedule, use_sde=settings.use_sde, **kwargs | changes)
+        built = normalizing(kind) if settings.normalizes else kind
+        policy = built(space, action_space, lr_schedule, use_sde=settings.use_sde, **kwargs | changes)
+    if settings.normalizes:
+        policy.add_normalizers(settings.normalize_observations, settings.normalize_values, settings.rescale_actions)
     if skips_init:
         policy.ortho_init = kwargs.get("ortho_init", True)
     return policy

@@ -13,18 +13,19 @@ from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_a2c_variants import schedules
 from sb3_a2c_variants.buffer import VariantBuffer
+from sb3_a2c_variants.envs.statistics import normalizers
 from sb3_a2c_variants.training.entropy import highest_entropy, initial_coefficient
 from sb3_a2c_variants.training.settings import Settings
 
 # The variants that need more of a rollout than stock's loop and buffer keep.
 IN_THE_ROLLOUT = ("stop_gradient", "vtrace", "full_episodes", "use_masking")
 # Those that stock's train() knows nothing of.
-IN_THE_UPDATE = ("baseline", "critic_learning_rate", *IN_THE_ROLLOUT)
+IN_THE_UPDATE = ("baseline", "critic_learning_rate", "normalize_observations", "normalize_values", *IN_THE_ROLLOUT)
 
 
 def refuse_conflicts(settings: Settings, policy: ActorCriticPolicy, env: VecEnv | None, buffer: Any) -> None:
     reason = _horizon(settings) or _entropy(settings, policy) or _masking(settings, policy, env) or _lstm(policy)
-    if reason := reason or _buffer(settings, policy, buffer):
+    if reason := reason or _normalized_twice(settings, env) or _buffer(settings, policy, buffer):
         raise ValueError(reason)
 
 
@@ -90,6 +91,15 @@ def _masking(settings: Settings, policy: ActorCriticPolicy, env: VecEnv | None) 
         return "use_masking=True needs Discrete, MultiDiscrete or MultiBinary actions, not a Box."
     if env is not None and not is_masking_supported(env):
         return "use_masking=True needs an action_masks() method. Add one, or wrap in sb3_contrib's ActionMasker."
+    return None
+
+
+def _normalized_twice(settings: Settings, env: VecEnv | None) -> str | None:
+    if settings.normalize_observations and env is not None and any(each.norm_obs for each in normalizers(env)):
+        return (
+            "normalize_observations=True takes raw observations, and this VecNormalize has normalised them already. "
+            "Take the wrapper off, or give it norm_obs=False."
+        )
     return None
 
 

@@ -3,17 +3,22 @@
 import math
 from collections.abc import Callable, Iterable
 from dataclasses import asdict, dataclass
+from functools import cache
 from typing import Any
 
 import numpy as np
+from gymnasium import spaces
 from stable_baselines3.common.utils import update_learning_rate
 
 from sb3_a2c_variants.buffer import VariantBuffer, as_float32, ones
 from sb3_a2c_variants.common.errors import Divergence
 from sb3_a2c_variants.engines import EngineSelector
+from sb3_a2c_variants.engines.optimizer import interrupts_deferred
+from sb3_a2c_variants.normalization import rescales_actions, update_standardizers
 from sb3_a2c_variants.objective import fill_loss_derivatives, through_targets
 from sb3_a2c_variants.training.conflicts import refuse_own_rollout, unhonoured_by_own_update
 from sb3_a2c_variants.training.entropy import EntropyTuner, auto_target, initial_coefficient
+from sb3_a2c_variants.training.scale_hint import SAMPLES, ScaleHint
 from sb3_a2c_variants.training.settings import Progress, Settings
 
 # With full_episodes, the weight of the newest batch in the running mean of batch sizes.
@@ -55,6 +60,7 @@ class Learner:
         self.mean_batch_size: float | None = None
         self.tuner = _new_tuner(settings)
         self._was_called = False
+        self._scale_hint = ScaleHint()
 
     def configure(self, settings: Settings) -> None:
         if settings.ent_coef != self.settings.ent_coef:
@@ -77,8 +83,8 @@ class Learner:
 
     @property
     def needs_newest_weights(self) -> bool:
-        """Whether :meth:`apply` is right only on the weights that :meth:`gradient` saw. A3C then does both at once."""
-        return False
+        """Whether an update must be made in one piece, and not as a gradient that is applied to later weights."""
+        return bool(self.settings.normalize_observations or self.settings.normalize_values)
 
     def schedule_learning_rate(self, progress: Progress) -> None:
         rate = progress.value("learning_rate", self.settings.learning_rate)
@@ -87,29 +93,39 @@ class Learner:
     def update(self, buffer: VariantBuffer, progress: Progress, vtrace: bool = False) -> dict[str, float]:
         """Learn from the rollout in ``buffer``. Return the figures to log."""
         self._was_called = True
+        if self.needs_newest_weights:
+            with interrupts_deferred():  # Ctrl-C must not fall between the statistics and the weights.
+                return self.apply(self.gradient(buffer, progress, vtrace), progress)
         return self.apply(self.gradient(buffer, progress, vtrace), progress)
 
     def gradient(self, buffer: VariantBuffer, progress: Progress, vtrace: bool = False) -> Gradient:
-        """Leave the loss's gradient with the optimizer. Nothing else changes."""
+        """Leave the loss's gradient with the optimizer. Only the normalisers change."""
         settings, engine = self.settings, self.engines.current()
         if buffer.last_observations is None:
             refuse_own_rollout(settings, engine.policy)
         batch = buffer.batch(with_bootstraps=vtrace or not settings.stop_gradient)
+        counted, samples, divisor = self._counted(buffer)
+        if self.n_updates < SAMPLES and self._scale_hint.samples_left > 0:
+            self._scale_hint.observe(buffer, settings)
+
+        # The statistics move first, so that even the first update is made in standard units.
+        if settings.normalize_observations:
+            update_standardizers(engine.policy, batch.observations)
+        unit = 1.0
+        if settings.normalize_values:
+            unit = engine.policy.value_net.update(buffer.returns.ravel()[counted])  # type: ignore[operator]
+
         log_probs, entropies, values, backward = engine.evaluate(batch)
         if vtrace:
             buffer.correct_for_lag(log_probs, values)
 
         size = len(log_probs)
-        counted, samples, divisor = self._counted(buffer)
         ent_coef = self.tuner.coefficient if self.tuner else progress.value("ent_coef", settings.ent_coef)
         derivatives = np.empty((3, size), np.float32)
         losses = fill_loss_derivatives(
             log_probs,
             entropies,
-            values,
-            as_float32(buffer.advantages).ravel(),
-            as_float32(buffer.returns).ravel(),
-            as_float32(buffer.values).ravel(),
+            *(_flat(each, unit) for each in (values, buffer.advantages, buffer.returns, buffer.values)),
             ones((size,), np.float32) if buffer.ratios is None else buffer.ratios.ravel(),
             counted,
             divisor,
@@ -127,7 +143,7 @@ class Learner:
             d_values = np.concatenate([d_all_values.ravel(), *buffer.time_limit_derivatives(d_rewards)])
         elif vtrace:
             d_values = np.concatenate([d_values, np.zeros(len(values) - size, np.float32)])
-        backward(derivatives[0], derivatives[1], d_values)
+        backward(derivatives[0], derivatives[1], _flat(d_values, unit))
         masks = batch.masks if batch.masks is None or samples == size else batch.masks[counted]
         return Gradient(*losses, ent_coef, samples, masks, derivatives.reshape(3, -1, buffer.n_envs))
 
@@ -186,6 +202,8 @@ class Learner:
     def _entropy_shortfall(self, gradient: Gradient, progress: Progress) -> float:
         """In nats for each action dimension."""
         space, target = self.engines.policy.action_space, self.settings.target_entropy
+        if rescales_actions(self.engines.policy):
+            space = _unit_box(space.shape)
         nats = auto_target(space, gradient.masks) if target == "auto" else progress.value("target_entropy", target)
         return (nats - gradient.entropy) / math.prod(space.shape or ())
 
@@ -195,6 +213,16 @@ class Learner:
         steps_back, env = divmod(int(sizes.ravel()[::-1].argmax()), n_envs := sizes.shape[1])
         env, step = self.first_env + n_envs - 1 - env, progress.steps - steps_back * n_envs
         return Divergence.of("gradient", f"environment {env} at step {step}")
+
+
+def _flat(numbers: np.ndarray, unit: float) -> np.ndarray:
+    flat = as_float32(numbers).ravel()
+    return flat if unit == 1 else flat / unit
+
+
+@cache
+def _unit_box(shape: tuple[int, ...]) -> spaces.Box:
+    return spaces.Box(-1, 1, shape)
 
 
 def _new_tuner(settings: Settings) -> EntropyTuner | None:

@@ -149,6 +149,22 @@ class Settings:
         schedule_of=NOT_NEGATIVE,
     )
     use_masking: bool = argument(FLAG, "Take only the actions that the environment's ``action_masks()`` allows.", False)
+    normalize_observations: bool = argument(
+        FLAG,
+        "The policy keeps the running mean and deviation of its observations, so it takes raw ones wherever it goes.",
+        False,
+        fixed=True,
+    )
+    normalize_values: bool = argument(
+        FLAG,
+        "The critic learns standardised targets, and keeps its outputs when their scale moves (PopArt). "
+        "The unit of reward then does not matter.",
+        False,
+        fixed=True,
+    )
+    rescale_actions: bool = argument(
+        FLAG, "The policy's -1 to 1 is the whole of a ``Box`` action space.", False, fixed=True
+    )
     engine: str = argument(
         one_of("auto", "numba", "torch"),
         'What runs the networks: ``"numba"``, ``"torch"``, or ``"auto"`` for the fastest that can.',
@@ -183,6 +199,10 @@ class Settings:
         settings = copy(self)  # replace() would check every field again, and a callback may do this at each step.
         vars(settings)[name] = value
         return settings
+
+    @property
+    def normalizes(self) -> bool:
+        return bool(self.normalize_observations or self.normalize_values or self.rescale_actions)
 
     def switched_on(self, names: Iterable[str]) -> list[str]:
         """Those of these variants that are not at their default."""

@@ -20,6 +20,7 @@ from sb3_a2c_variants.engines.fused_optimizer import FusedOptimizer, why_not_fus
 from sb3_a2c_variants.engines.numba.activations import IDENTITY, activation_code, has_settings
 from sb3_a2c_variants.engines.numba.features import feature_encoder
 from sb3_a2c_variants.engines.numba.mlp import ActingPass, Mlp
+from sb3_a2c_variants.normalization import PopArt, normalizing
 
 POLICIES = (ActorCriticPolicy, MultiInputActorCriticPolicy)
 EXTRACTOR_PARTS = (FlattenExtractor, CombinedExtractor, nn.ModuleDict, nn.Flatten)
@@ -43,6 +44,7 @@ class NumbaEngine(NetworkEngine):
         self.optimizer.set_critic_parameters({parameter for module in critic for parameter in module.parameters()})
         self._adjustable_activations = [module for module in actor + critic if has_settings(module)]
         self._acting = ActingPass(self._actor_net, self._critic_net, 1)
+        self._pop_art = policy.value_net if isinstance(policy.value_net, PopArt) else None
         self._log_std = self._d_log_std = None
         if hasattr(policy, "log_std"):
             self._log_std = policy.log_std.detach().numpy()
@@ -60,7 +62,13 @@ class NumbaEngine(NetworkEngine):
         return self._log_std
 
     def values(self, observations: Observations, memory: Memory) -> np.ndarray:
-        return self._critic_net.forward(self._features(observations))[0].ravel()
+        return self._true_values(self._critic_net.forward(self._features(observations))[0].ravel())
+
+    def _true_values(self, outputs: np.ndarray) -> np.ndarray:
+        if self._pop_art is None:
+            return outputs
+        mean, deviation, _ = self._pop_art.moments.tolist()
+        return mean + deviation * outputs
 
     def _head(self, features: np.ndarray) -> tuple[Head, np.ndarray]:
         outputs, hidden = self._actor_net.forward(features)
@@ -76,7 +84,7 @@ class NumbaEngine(NetworkEngine):
         acting.run(features, values)
         if self._uses_latent:
             head.latent = self._actor_net.latent(features, acting.hidden)
-        return head, values, None
+        return head, self._true_values(values), None
 
     def _actor(self, observations: Observations, state: Any, episode_start: Any) -> tuple[Head, Any]:
         return self._head(self._features(observations))[0], state
@@ -90,19 +98,20 @@ class NumbaEngine(NetworkEngine):
 
         def backward(d_outputs: np.ndarray, d_log_std: Any, d_values: np.ndarray) -> None:
             self._actor_net.backward(features, actor_hidden, d_outputs)
+            d_values = d_values if self._pop_art is None else d_values * self._pop_art.moments.tolist()[1]
             self._critic_net.backward(critic_features, critic_hidden, d_values[:, None])
             if self._d_log_std is not None:
                 self._d_log_std[:] = d_log_std
             self.optimizer.show_gradients()
 
-        return head, values.ravel(), backward
+        return head, self._true_values(values.ravel()), backward
 
 
 def why_not_numba(policy: ActorCriticPolicy) -> str | None:
     """What the Numba engine could not honour in ``policy``, if anything. Only what is known is let through."""
     if not COMPILES:
         return "NUMBA_DISABLE_JIT is set"
-    if type(policy) not in POLICIES:
+    if type(policy) not in (*POLICIES, *map(normalizing, POLICIES)):
         return f"its class is {type(policy).__name__}, not MlpPolicy or MultiInputPolicy"
     if policy.device.type != "cpu":
         return f"it is on {policy.device}; pass device='cpu'"
@@ -121,7 +130,9 @@ def _why_not_towers(policy: ActorCriticPolicy) -> str | None:
     weights = [policy.log_std] if hasattr(policy, "log_std") else []
     for tower in _towers(policy):
         for index, module in enumerate(tower):
-            is_linear = type(module) is nn.Linear and getattr(module.bias, "shape", None) == module.weight.shape[:1]
+            is_linear = (
+                type(module) in (nn.Linear, PopArt) and getattr(module.bias, "shape", None) == module.weight.shape[:1]
+            )
             if (activation_code(module) is None or index == len(tower) - 1) if index % 2 else not is_linear:
                 return f"it has the layer {module} where a Linear with a bias or a supported activation belongs"
             weights += module.parameters()

@@ -1,6 +1,7 @@
-"""SB3's preprocessing and flattening extractors, on arrays."""
+"""SB3's preprocessing and flattening extractors, and our standardiser, on arrays."""
 
 from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 from gymnasium import spaces
@@ -9,21 +10,24 @@ from stable_baselines3.common.preprocessing import is_image_space
 
 from sb3_a2c_variants.common.kernels import FLOAT32, INT64, lean_kernel
 from sb3_a2c_variants.common.spaces import COUNTING, Observations, choice_bounds, zero_based
+from sb3_a2c_variants.normalization import CLIP, Standardizer, standardizers_of
 
 Encoder = Callable[[Observations], np.ndarray]
 
 
 def feature_encoder(policy: ActorCriticPolicy) -> Encoder:
     """A function from a batch of observations to a contiguous float32 row of features for each."""
-    space = policy.observation_space
+    space, standardizers = policy.observation_space, standardizers_of(policy)
     if not isinstance(space, spaces.Dict):
-        return _encoder(space, policy.normalize_images)
+        return _encoder(space, policy.normalize_images, standardizers.get(None))
     keys = policy.features_extractor.extractors.keys()  # type: ignore[union-attr, operator]
-    encoders = [(key, _encoder(space[key], policy.normalize_images)) for key in keys]
+    encoders = [(key, _encoder(space[key], policy.normalize_images, standardizers.get(key))) for key in keys]
     return lambda observations: np.concatenate([encode(observations[key]) for key, encode in encoders], axis=1)
 
 
-def _encoder(space: spaces.Space, normalize_images: bool) -> Encoder:
+def _encoder(space: spaces.Space, normalize_images: bool, standardizer: Standardizer | None) -> Encoder:
+    if standardizer is not None:
+        return partial(_standardized, standardizer)
     if isinstance(space, COUNTING):
         bounds, starts = choice_bounds(space), np.array(space.start, INT64).ravel()
 
@@ -50,6 +54,21 @@ def _set_ones(indices: np.ndarray, starts: np.ndarray, bounds: np.ndarray, featu
                 return False
             features[row, column] = 1
     return True
+
+
+def _standardized(standardizer: Standardizer, observations: np.ndarray) -> np.ndarray:
+    raw = _flat(observations)
+    features = np.empty_like(raw)
+    _standardize(raw, standardizer.moments.numpy().reshape(3, -1), CLIP, features)
+    return features
+
+
+@lean_kernel
+def _standardize(raw: np.ndarray, moments: np.ndarray, clip: float, features: np.ndarray) -> None:
+    assert raw.shape[1] == moments.shape[1]
+    for row in range(len(raw)):
+        for j in range(raw.shape[1]):
+            features[row, j] = min(max((raw[row, j] - moments[0, j]) * moments[2, j], -clip), clip)
 
 
 def _flat(observations: np.ndarray) -> np.ndarray:

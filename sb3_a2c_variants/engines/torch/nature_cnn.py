@@ -13,6 +13,7 @@ from sb3_a2c_variants.common.kernels import lean_kernel
 from sb3_a2c_variants.common.overrides import overridden
 from sb3_a2c_variants.common.spaces import parts
 from sb3_a2c_variants.compat.torch import has_global_hook, has_hook
+from sb3_a2c_variants.normalization import Normalizing
 
 LAYERS = [nn.Conv2d, nn.ReLU] * 3 + [nn.Flatten, nn.Linear, nn.ReLU]
 # A piece this small stays in the processor's cache, and its memory is used again by the next.
@@ -60,6 +61,8 @@ class NatureFeatures:
     def __call__(self, inputs: Any) -> th.Tensor:
         if None in self._cnns:
             return _features(self._cnns[None], inputs)
+        if isinstance(self._policy, Normalizing):
+            inputs = self._policy.standardized(inputs)
         features = [
             _features(extractor, inputs[key])
             if key in self._cnns
