@@ -436,10 +436,13 @@ class A2CVariant(OnPolicyAlgorithm):
         return self._wrap_env(maybe_make_env(env, verbose), verbose)
 
     @staticmethod
-    def _wrap_env(env: Any, verbose: int = 0, monitor_wrapper: bool = True) -> VecEnv:
+    def wrap_env(env: Any, verbose: int = 0, monitor_wrapper: bool = True) -> VecEnv:
+        """An environment, a ``VectorEnv`` or a ``VecEnv`` as the ``VecEnv`` that a model would train on."""
         env = VectorEnvAdapter(env) if is_vector_env(env) else env
         refuse_unsupported(env.observation_space, env.action_space)
         return OnPolicyAlgorithm._wrap_env(env, verbose, monitor_wrapper)
+
+    _wrap_env = wrap_env
 
     # The steps of learn()
 

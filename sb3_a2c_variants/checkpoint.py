@@ -135,6 +135,8 @@ class AutoCheckpoint(BaseCallback):
     def _pass_on_signals(self, kind: type | None, *_: Any) -> None:
         if signal.SIGTERM in self._received:
             is_fatal = signal.getsignal(signal.SIGTERM) is signal.SIG_DFL
+            if is_fatal and hasattr(self.model, "close"):  # No `with` block will get to end A3C's workers.
+                self.model.close()
             signal.raise_signal(signal.SIGTERM)
             if is_fatal:  # The first process of a container survives it, and must not seem to have finished.
                 raise SystemExit(128 + signal.SIGTERM)

@@ -1,13 +1,23 @@
-"""What the thread that called ``learn()`` and the workers say to each other. Weights go through shared memory."""
+"""What the caller, the thread that called ``learn()``, and the workers say to each other."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from gymnasium import spaces
+from stable_baselines3.common.policies import ActorCriticPolicy
 
-from sb3_a2c_variants.training.update import Gradient
+from sb3_a2c_variants.a3c.store import History
 
 # To a worker
+
+
+@dataclass
+class Configure:
+    """The model's settings, and ``VecNormalize``'s."""
+
+    settings: Any
+    normalization: dict[str, Any]
 
 
 @dataclass
@@ -15,45 +25,28 @@ class Job:
     """
     One call of ``learn()``.
 
-    :param attributes: Those of the worker's own ``A2CVariant``, a copy of the policy among them.
-    :param shared: The :class:`~sb3_a2c_variants.a3c.shared.Shared` state's memory, or its name.
     :param wrappers: What to put round the worker's environments.
-    :param stream: Which of the model's random streams is the worker's.
-    :param lead: How many rollouts the worker may be ahead of the callbacks; ``None`` if there are none.
-    :param report_every: Report after this many rollouts, at the latest.
-    :param record: Whether the reports hold the rollouts' contents.
+    :param reset_arguments: For each environment, the seed and options that the user has left for its next reset.
+    :param stream: Which of the random streams of ``seed`` is the worker's.
+    :param patches: For each class that the worker uses, the methods that the caller has patched.
+    :param record: Whether a callback reads the rollouts.
     """
 
-    attributes: dict[str, Any]
-    shared: Any
+    configure: Configure
+    make_policy: Callable[[], ActorCriticPolicy]
+    history: History
     wrappers: list[Any]
-    settings: "Settings"
     total_timesteps: int
+    n_workers: int
+    first_env: int
     reset: bool
-    env_seed: int | None
-    env_options: list[dict[str, Any]]
+    reset_arguments: list[dict[str, Any]]
     seed: int
     stream: tuple[int, ...]
-    vtrace: bool
+    patches: dict[type, set[str]]
     threads: int
-    lead: int | None
     report_every: int
     record: bool
-
-
-@dataclass
-class Settings:
-    """New values for attributes of the model and of ``VecNormalize``."""
-
-    model: dict[str, Any]
-    normalization: dict[str, Any]
-
-
-@dataclass
-class Seen:
-    """The callbacks have been through this many more of the worker's rollouts."""
-
-    rollouts: int
 
 
 @dataclass
@@ -62,11 +55,15 @@ class Call:
 
     method: str
     args: tuple[Any, ...]
-    kwargs: dict[str, Any]
+    kwargs: dict[str, Any] = field(default_factory=dict)
 
 
-class Close:
-    """Stop at the next step, close what the worker made, and end."""
+class Stop:
+    """Give up the job at the next step."""
+
+
+class Close(Stop):
+    """Also close the environments that the worker made, and end."""
 
 
 # From a worker
@@ -87,23 +84,25 @@ class Ready:
     identities: set[tuple[int, int]]
 
 
+class Update(NamedTuple):
+    """
+    :param staleness: How many updates came between the weights that its gradient was computed on and its own.
+    :param last_infos: What SB3 logs of each episode that ended.
+    :param rollout: A row for each step, if the job asks for that.
+    """
+
+    steps: int
+    staleness: int
+    last_infos: list[dict[str, Any]]
+    rollout: Any
+
+
 @dataclass
 class Report:
-    """
-    The updates since the last report.
+    """The updates since the last report, and the last one's figures for the log."""
 
-    :param sizes: The steps in each rollout.
-    :param staleness: For each gradient, how many updates came between the weights it was computed on and its own.
-    :param rollouts: Their contents, a row for each step, if the job asks for them.
-    :param last_update: The last gradient, its learning rate and its norm.
-    """
-
-    sizes: list[int] = field(default_factory=list)
-    staleness: list[int] = field(default_factory=list)
-    rollouts: list[dict[str, Any]] = field(default_factory=list)
-    episodes: list[dict[str, Any]] = field(default_factory=list)
-    successes: list[Any] = field(default_factory=list)
-    last_update: tuple[Gradient, float, float] | None = None
+    updates: list[Update]
+    figures: dict[str, float]
 
 
 @dataclass
@@ -113,7 +112,7 @@ class Reply:
 
 
 class Finished:
-    """The job is done, and all of it has been reported."""
+    """The job is over, and all of it has been reported."""
 
 
 @dataclass

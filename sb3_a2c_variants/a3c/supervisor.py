@@ -1,130 +1,172 @@
 """One ``learn()`` of A3C, in the thread that called it: hand out the jobs, follow the reports, handle faults."""
 
+import math
 import time
 import warnings
+from collections.abc import Callable
 from contextlib import ExitStack
-from copy import copy, deepcopy
-from multiprocessing.shared_memory import SharedMemory
 from queue import Empty
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch as th
 from stable_baselines3.common.callbacks import BaseCallback
-from stable_baselines3.common.policies import ActorCriticPolicy
 
-from sb3_a2c_variants.a3c.backends import Handle
-from sb3_a2c_variants.a3c.messages import Failed, Finished, Job, Report, Seen, Settings
+from sb3_a2c_variants.a3c.copies import portable_policy
+from sb3_a2c_variants.a3c.environments import take_apart
+from sb3_a2c_variants.a3c.messages import Configure, Failed, Finished, Job, Report, Stop
+from sb3_a2c_variants.a3c.patches import EditWatch, LostEdit, class_patches
+from sb3_a2c_variants.a3c.pool import HASTY_SECONDS, POLL_SECONDS, WorkerPool, give_up
+from sb3_a2c_variants.a3c.pool_env import in_training
 from sb3_a2c_variants.a3c.replay import Replay
-from sb3_a2c_variants.a3c.shared import Shared, new_block
-from sb3_a2c_variants.a3c.sharing_out import take_apart
-from sb3_a2c_variants.a3c.team import HASTY_SECONDS, POLL_SECONDS, Team, give_up
-from sb3_a2c_variants.arguments import Checked
-from sb3_a2c_variants.base import VariantBase
+from sb3_a2c_variants.a3c.store import History, NewestOnly, ParameterStore, serialized, shared_file, state_of
+from sb3_a2c_variants.a3c.transports import Transport
 from sb3_a2c_variants.common.system import usable_cores
 from sb3_a2c_variants.common.threads import limited_threads
+from sb3_a2c_variants.compat.vec_env import take_reset_arguments
 from sb3_a2c_variants.engines.optimizer import interrupts_deferred
 
-if TYPE_CHECKING:
-    from sb3_a2c_variants.a3c.algorithm import A3C
-
-# Under callbacks, a worker is at most this many steps of each environment ahead of them, or two rollouts.
-LEAD_STEPS = 256
-# No live worker holds the lock for this long.
+# The workers may be this many steps of each environment ahead of the callbacks, if the versions fit in these bytes.
+MAX_STEPS_AHEAD = 256
+MAX_HISTORY_BYTES = 2**26
+# A process that has made no update for this long, and still holds the lock, has died.
 LOCK_SECONDS = 0.3
 
-# Setting the learning rate makes a new lr_schedule, so one that was set directly comes after it.
-MODEL_SETTINGS = (*(name for name, value in vars(VariantBase).items() if isinstance(value, Checked)), "lr_schedule")
 NORMALIZATION_SETTINGS = ("training", "norm_obs", "norm_reward", "clip_obs", "clip_reward", "gamma", "epsilon")
-FIXED_ATTRIBUTES = ("observation_space", "action_space", "device", "use_sde", "sde_sample_freq", "rollout_buffer_class")
 
 
 class Supervisor:
-    def __init__(self, model: "A3C", team: Team, callback: BaseCallback, log_interval: int | None) -> None:
-        self._model, self._team, self._log_interval = model, team, log_interval
+    """
+    While the workers run, the model follows them through the history: at each rollout's start it holds the version
+    that has learnt from its ``num_timesteps``.
+
+    :param note_progress: Tells the model that its ``num_timesteps`` has grown.
+    """
+
+    store: ParameterStore
+
+    def __init__(
+        self,
+        model: Any,
+        pool: WorkerPool,
+        callback: BaseCallback,
+        total_timesteps: int,
+        log_interval: int | None,
+        note_progress: Callable[[], None],
+    ) -> None:
+        self._model, self._pool, self._total_timesteps, self._log_interval = model, pool, total_timesteps, log_interval
+        self._note_progress = note_progress
         self._replay = Replay(model, callback, log_interval, self._between_rollouts)
-        self._settings = self._present_settings()
-        self._restarts = [0] * model.n_workers
+        self._watch = None if self._replay.is_passive else EditWatch(model)
+        self._configure = self._present_configuration()
+        self._base, self._wrappers = take_apart(model.env)
+        self._threads = max(1, min(th.get_num_threads(), usable_cores() // pool.size))
+        self._restarts = [0] * pool.size
         # For each worker still at work, for how long it has been silent.
-        self._silence = dict.fromkeys(range(model.n_workers), 0.0)
+        self._silence = dict.fromkeys(range(pool.size), 0.0)
 
     def run(self) -> None:
-        model, team = self._model, self._team
+        model, pool = self._model, self._pool
         with ExitStack() as undo:
-            self._threads = max(1, min(th.get_num_threads(), usable_cores() // model.n_workers))
             undo.enter_context(limited_threads(self._threads))
-            self._block = new_block(model, between_processes=team.backend == "process")
-            if isinstance(self._block, SharedMemory):
-                undo.callback(self._block.unlink)
-            self._shared = Shared(model, self._block, team.lock)
-            undo.callback(self._shared.detach)
-            self._shared.publish()
+            self._open_store(undo.enter_context(shared_file()))
+            undo.callback(self.store.detach)
+            undo.enter_context(in_training(pool, model.env))
             undo.callback(setattr, model, "rollout_buffer", model.rollout_buffer)
-            model.rollout_buffer = self._replay.buffer  # type: ignore[assignment]
-            undo.callback(setattr, team, "on_failure", team.on_failure)
-            team.on_failure = self._restart
+            undo.callback(setattr, pool, "on_failure", pool.on_failure)
+            model.rollout_buffer, pool.on_failure = self._replay.buffer, self._restart
+            is_stopped = False
             try:
-                for handle in team.handles:
-                    self._hand_job(handle)
-                self._clear_seeds()
-                was_stopped = not self._follow()
-            except BaseException:
-                self._end(take_newest=True, keep_workers=False)
+                self._hand_out_jobs()
+                is_stopped = not self._follow()
+                if self._watch and not is_stopped:
+                    self._watch.check_values()
+            except LostEdit:
+                is_stopped = True
                 raise
-            # After a callback's stop, the model stays the one that the callback judged.
-            self._end(take_newest=not was_stopped, keep_workers=not (was_stopped or self._silence))
+            finally:
+                with interrupts_deferred():
+                    self._end(is_stopped)
+
+    def _open_store(self, path: str) -> None:
+        model, pool = self._model, self._pool
+        learner, normalizer = model.learner, model.get_vec_normalize_env()
+        buffer_names = [name for name, _ in model.policy.named_buffers()]
+        size = sum(map(len, serialized(state_of(learner, normalizer, buffer_names))))
+        slots, rollouts_ahead = 2, 1 if model.full_episodes else MAX_STEPS_AHEAD // model.n_steps
+        if self._replay.listens:
+            slots = max(2 * pool.size + 2, min(rollouts_ahead * pool.size, MAX_HISTORY_BYTES // size))
+        kind = History if self._replay.listens or pool.in_processes else NewestOnly
+        # An optimizer makes its state at its first step.
+        history = kind(path, slots, slot_size=8 * size + 2**17, spin_seconds=1e-4 if pool.in_processes else 0.0)
+        self.store = ParameterStore(history, pool.lock, learner, normalizer)
+        self.store.push(model.num_timesteps, with_gradients=self._watch is not None)
+        if self._replay.listens:
+            history.hold_from(model.num_timesteps)
+
+    def _hand_out_jobs(self) -> None:
+        pending = [] if self._pool.shares.is_whole else take_reset_arguments(self._base)
+        for worker, envs in zip(self._pool.workers, self._pool.env_ranges, strict=True):
+            self._hand_job(worker, pending[envs.start : envs.stop])
+
+    def _hand_job(self, worker: Transport, reset_arguments: list[dict[str, Any]]) -> None:
+        model, pool, history = self._model, self._pool, self.store.history
+        half_a_share = max(1, (history.slots - pool.size) // (2 * pool.size))
+        job = Job(
+            configure=self._configure,
+            make_policy=portable_policy(model.policy),
+            history=history,
+            wrappers=self._wrappers,
+            total_timesteps=self._total_timesteps,
+            n_workers=pool.size,
+            first_env=pool.env_ranges[worker.index].start,
+            reset=model.num_timesteps == 0,
+            reset_arguments=reset_arguments,
+            seed=model.collector.noise.seed,
+            # Worker 0 of a new model gets the stream that A2CVariant would use.
+            stream=(model.learner.n_updates, worker.index + self._restarts[worker.index] * pool.size),
+            patches=class_patches(model.policy, model.env) if pool.in_processes else {},
+            threads=self._threads,
+            report_every=half_a_share if self._replay.listens else self._log_interval or 1000,
+            record=not self._replay.is_passive,
+        )
+        worker.send(job)
 
     def _follow(self) -> bool:
         """Return ``False`` if a callback asked to stop."""
-        team, inbox, clock = self._team, self._team.inbox, time.monotonic()
+        pool, inbox, history, clock = self._pool, self._pool.inbox, self.store.history, time.monotonic()
         while self._silence and not self._only_the_silent_are_left():
-            try:
-                handle, message = inbox.get(timeout=POLL_SECONDS)
-            except Empty:
-                pass
-            else:
-                if not self._read(handle, message):
+            worker, message = self._next_message(POLL_SECONDS)
+            if isinstance(message, Report):  # Also those of a worker that has been replaced.
+                if not self._replay.play(worker.index, message):
                     return False
-            if team.inbox is not inbox:
+                if self._replay.listens:
+                    history.hold_from(self._replay.steps_reported)
+                if self._watch:
+                    self._watch.check_structure()
+            elif message is None and not history.has_room_for(pool.size):
+                history.hold_from(math.inf)  # The reports that would free a slot were lost with their worker.
+            if pool.inbox is not inbox:
                 raise RuntimeError("A3C's workers were closed during learn(). To stop, have a callback return False.")
-            team.handle_failures()
+            pool.handle_failures()
             # Time spent in a long callback is not the workers' silence: they wait for it.
             clock, before = time.monotonic(), clock
             self._note_silence(min(clock - before, 2 * POLL_SECONDS))
         return True
 
+    def _next_message(self, timeout: float) -> tuple[Any, Any]:
+        try:
+            worker, message = self._pool.inbox.get(timeout=timeout)
+        except Empty:
+            return None, None
+        if worker in self._pool.workers:
+            self._silence[worker.index] = 0.0
+            if isinstance(message, Finished):
+                del self._silence[worker.index]
+        return worker, message
+
     def _only_the_silent_are_left(self) -> bool:
         """A worker finishes when the steps are done, and the run must not then wait for ever for a stuck one."""
-        model = self._model
-        return len(self._silence) < model.n_workers and min(self._silence.values()) >= model.silence_warning
-
-    def _read(self, handle: Handle, message: Any) -> bool:
-        if handle in self._team.handles:  # The reports of one that has been replaced still count.
-            self._silence[handle.index] = 0.0
-            if isinstance(message, Finished):
-                del self._silence[handle.index]
-        if isinstance(message, Report):
-            if not self._replay.play(handle.index, message):
-                return False
-            if self._replay.listens:
-                handle.send(Seen(len(message.sizes)))
-        return True
-
-    def _restart(self, handle: Handle, failure: Failed) -> None:
-        if not failure.in_environment or self._restarts[handle.index] >= self._model.max_worker_restarts:
-            give_up(handle, failure)
-        self._silence[handle.index] = 0.0
-        self._restarts[handle.index] += 1
-        warnings.warn(
-            f"A3C worker {handle.index} gets a new environment (restart {self._restarts[handle.index]} of "
-            f"{self._model.max_worker_restarts}) after {failure.error!r}",
-            RuntimeWarning,
-            stacklevel=1,
-        )
-        successor = self._team.replace(handle)
-        if self._team.backend == "process":  # It may have died holding the lock.
-            self._shared.acquire(10 * LOCK_SECONDS)
-            self._shared.release()
-        self._hand_job(successor)
+        return len(self._silence) < self._pool.size and min(self._silence.values()) >= self._model.silence_warning
 
     def _note_silence(self, seconds: float) -> None:
         limit = self._model.silence_warning
@@ -138,87 +180,84 @@ class Supervisor:
                     stacklevel=6,
                 )
 
-    def _between_rollouts(self) -> None:
-        """Give the callbacks a new snapshot, and the workers what the callbacks have set."""
-        model = self._model
-        self._team.handle_failures()  # Slow callbacks may take long to get through the reports.
-        if self._shared.version != self._shared.version_taken and self._shared.acquire(LOCK_SECONDS):
-            steps_shown = model.num_timesteps
-            try:
-                self._shared.take(snapshot=True)
-            finally:
-                self._shared.release()
-                model.num_timesteps = steps_shown
-        if (settings := self._present_settings()) != self._settings:
-            changed = {name: value for name, value in settings.model.items() if value != self._settings.model[name]}
-            changed["lr_schedule"] = model.lr_schedule
-            self._settings = settings
-            for handle in self._team.handles:
-                handle.send(Settings(changed, settings.normalization))
-
-    def _end(self, take_newest: bool, keep_workers: bool) -> None:
-        with interrupts_deferred():
-            self._shared.close()
-            has_lock = self._shared.acquire(LOCK_SECONDS)
-            if take_newest:
-                self._model._current_engine()
-                self._shared.version_taken = -1
-                self._shared.take(snapshot=True)
-            if has_lock:
-                self._shared.release()
-            if not keep_workers:
-                self._team.shut_down(HASTY_SECONDS)
-
-    def _present_settings(self) -> Settings:
-        model, normalization = self._model, self._model._vec_normalize_env
-        names = NORMALIZATION_SETTINGS if normalization else ()
-        return Settings({n: getattr(model, n) for n in MODEL_SETTINGS}, {n: getattr(normalization, n) for n in names})
-
-    def _hand_job(self, handle: Handle) -> None:
-        model, envs = self._model, self._team.env_ranges[handle.index]
-        assert model.env is not None
-        attributes = {name: getattr(model, name) for name in FIXED_ATTRIBUTES} | self._settings.model
-        attributes |= {"policy": _copied(model.policy), "rollout_buffer_kwargs": model.rollout_buffer_kwargs}
-        attributes |= {"_tuner": copy(model._tuner), "_first_env_index": envs.start, "verbose": 0}
-        steps_in_rollout = LEAD_STEPS if model.full_episodes else model.n_steps
-        lead = max(2, LEAD_STEPS // steps_in_rollout) if self._replay.listens else None
-        restarts, base = self._restarts[handle.index], model.env.unwrapped
-        handle.send(
-            Job(
-                attributes=attributes,
-                shared=self._block.name if isinstance(self._block, SharedMemory) else self._block,
-                wrappers=take_apart(model.env)[1],
-                settings=Settings({}, self._settings.normalization),
-                total_timesteps=model._total_timesteps,
-                reset=model.num_timesteps == 0,
-                env_seed=base._seeds[envs.start],
-                env_options=base._options[envs.start : envs.stop],
-                seed=model._noise.seed,
-                # Worker 0 of a new model gets the stream that A2CVariant would use.
-                stream=(model._n_updates, handle.index + restarts * model.n_workers),
-                vtrace=model.vtrace,
-                threads=self._threads,
-                lead=lead,
-                report_every=lead // 2 if lead else self._log_interval or 1000,
-                record=self._replay.reads_rollouts,
-            )
+    def _restart(self, worker: Transport, failure: Failed) -> None:
+        index, allowed, store = worker.index, self._model.max_worker_restarts, self.store
+        if not failure.in_environment or self._restarts[index] >= allowed:
+            give_up(worker, failure)
+        self._silence[index] = 0.0
+        self._restarts[index] += 1
+        warnings.warn(
+            f"A3C worker {index} gets a new environment (restart {self._restarts[index]} of {allowed}) "
+            f"after {failure.error!r}",
+            RuntimeWarning,
+            stacklevel=1,
         )
+        successor, newest = self._pool.replace(worker), store.history.newest
+        # It may have died holding the lock.
+        if self._pool.in_processes and (store.acquire(10 * LOCK_SECONDS) or store.history.newest == newest):
+            store.release()
+        self._hand_job(successor, [])
 
-    def _clear_seeds(self) -> None:
-        """As a ``VecEnv`` does at a reset: seeds and options serve once."""
-        base = self._model.env.unwrapped  # type: ignore[union-attr]
-        base._reset_seeds()
-        base._reset_options()
+    def _between_rollouts(self) -> None:
+        """Give the callbacks the weights of their step, and the workers what the callbacks have set."""
+        model, store, watch = self._model, self.store, self._watch
+        self._pool.handle_failures()  # Slow callbacks may take long to get through the reports.
+        self._note_progress()
+        if watch:
+            watch.check_values()
+        if self._replay.listens:
+            self._load(store.history.hold_from(model.num_timesteps))
+        else:
+            self._load_newest(LOCK_SECONDS)
+        configure = self._present_configuration()
+        if not _same(configure, self._configure):
+            self._configure = configure
+            for worker in self._pool.workers:
+                worker.send(configure)
+
+    def _load(self, version: int) -> None:
+        self.store.load(version, with_gradients=self._watch is not None)
+        if self._watch:
+            self._watch.note_values()
+
+    def _load_newest(self, timeout: float) -> bool:
+        """Return ``False`` if the lock was not to be had."""
+        if not self.store.acquire(timeout):
+            return False
+        try:
+            self._load(self.store.history.newest)
+        finally:
+            self.store.release()
+        return True
+
+    def _end(self, is_stopped: bool) -> None:
+        """After a callback's stop, the model stays the one that the callback judged."""
+        model, pool, store = self._model, self._pool, self.store
+        store.history.close()
+        for worker in pool.workers:
+            worker.send(Stop())
+        deadline = time.monotonic() + HASTY_SECONDS
+        while self._silence and time.monotonic() < deadline and not any(each.failure for each in pool.workers):
+            self._next_message(POLL_SECONDS)
+        if self._silence:
+            pool.shut_down(HASTY_SECONDS)
+        if is_stopped:
+            model.num_timesteps = max(model.num_timesteps, store.steps)
+            return
+        # The processes are idle or gone by now, but a thread may still be in an update.
+        if not self._load_newest(0.0 if pool.in_processes else 100 * LOCK_SECONDS):
+            self._load(store.history.newest)
+        model.num_timesteps = store.steps
+        self._replay.finish()
+        self._note_progress()
+
+    def _present_configuration(self) -> Configure:
+        normalizer = self._model.get_vec_normalize_env()
+        names = NORMALIZATION_SETTINGS if normalizer else ()
+        return Configure(self._model.settings, {name: getattr(normalizer, name) for name in names})
 
 
-def _copied(policy: ActorCriticPolicy) -> ActorCriticPolicy:
-    """A deep copy with its optimizer. SB3's distributions keep tensors from their last use that cannot be copied."""
-    distribution = copy(policy.action_dist)
-    for name, value in vars(distribution).items():
-        if isinstance(value, th.Tensor) and not value.is_leaf:
-            setattr(distribution, name, value.detach())
-        elif name in ("distribution", "weights_dist"):
-            setattr(distribution, name, None)
-    memo: dict[int, Any] = {}
-    memo[id(policy.action_dist)] = deepcopy(distribution, memo)
-    return deepcopy(policy, memo)
+def _same(first: Configure, second: Configure) -> bool:
+    """By identity, since ``clip_obs`` may be an array."""
+    pairs = zip(first.normalization.values(), second.normalization.values(), strict=True)
+    return first.settings is second.settings and all(one is other for one, other in pairs)

@@ -1,210 +1,237 @@
-"""A worker: a private ``A2CVariant`` that takes the shared weights, collects, and applies its gradient to them."""
+"""A worker: a collector and a learner of its own, whose state it takes from the store and gives back at each update."""
 
 import os
 import random
+import threading
 import time
-from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import replace
-from queue import SimpleQueue
+from queue import Empty, SimpleQueue
 from typing import Any
 
 import numpy as np
 import torch as th
-from stable_baselines3.common.callbacks import BaseCallback, ConvertCallback
+from stable_baselines3.common.callbacks import ConvertCallback
 from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv, VecMonitor, unwrap_vec_normalize, unwrap_vec_wrapper
 
-from sb3_a2c_variants.a2c import A2CVariant
-from sb3_a2c_variants.a3c.messages import Call, Close, Failed, Finished, Job, Ready, Reply, Report, Seen, Settings
-from sb3_a2c_variants.a3c.recording import Recorder
-from sb3_a2c_variants.a3c.shared import Closed, Shared
-from sb3_a2c_variants.a3c.sharing_out import Maker, put_together, take_apart
+from sb3_a2c_variants.a3c.environments import put_together, take_apart
+from sb3_a2c_variants.a3c.messages import (
+    Call,
+    Close,
+    Configure,
+    Failed,
+    Finished,
+    Job,
+    Ready,
+    Reply,
+    Report,
+    Stop,
+    Update,
+)
+from sb3_a2c_variants.a3c.patches import refuse_missing_patches
+from sb3_a2c_variants.a3c.recording import BUFFER_SETTINGS, Recorder
+from sb3_a2c_variants.a3c.store import Closed, ParameterStore
+from sb3_a2c_variants.common.errors import Divergence
 from sb3_a2c_variants.common.threads import limited_threads
+from sb3_a2c_variants.compat.vec_env import awaits_a_seed
+from sb3_a2c_variants.engines import EngineSelector
 from sb3_a2c_variants.engines.noise import Noise
-from sb3_a2c_variants.training.collector import Collector
+from sb3_a2c_variants.envs.layers import layers
+from sb3_a2c_variants.training.building import make_buffer
+from sb3_a2c_variants.training.collector import Collector, Phase
+from sb3_a2c_variants.training.learner import Learner
+from sb3_a2c_variants.training.settings import Progress
 
 REPORT_SECONDS = 0.05
-# What a worker's model keeps from one learn() to the next.
-POSITION = ("env", "_noise", "_last_obs", "_last_episode_starts", "_memory")
 
 
 class Worker:
     """
+    :param owns_env: Whether what ``make_env`` returns is the worker's to close.
+    :param assigned: The arguments of ``set_attr`` calls that its forerunner was given.
     :param send: Takes a message to the caller.
-    :param own_process: Whether the process's global random generators are the worker's to seed.
     """
 
-    def __init__(self, make_env: Maker, lock: Any, send: Callable[[Any], None], own_process: bool) -> None:
-        self._make_env, self._lock, self._send, self._own_process = make_env, lock, send, own_process
+    def __init__(
+        self,
+        make_env: Callable[[], VecEnv],
+        owns_env: bool,
+        assigned: list[Any],
+        lock: Any,
+        send: Callable[[Any], None],
+    ) -> None:
+        self._make_env, self._owns_env, self._assigned, self._lock, self._send = (
+            make_env,
+            owns_env,
+            assigned,
+            lock,
+            send,
+        )
         self._mailbox: SimpleQueue[Any] = SimpleQueue()
-        self._model: Any = None
-        self._report, self._unseen = Report(), 0
-        self._is_in_environment = True
+        self._collector: Any = None
+        self._is_in_environment, self._is_closed = True, False
 
     def receive(self, message: Any) -> None:
         """Called from another thread."""
+        if isinstance(message, Stop) and self._collector is not None:
+            self._collector.cancelled = True
         self._mailbox.put(message)
-        if isinstance(message, Close) and self._model is not None:
-            self._model._collector.cancelled = True
 
     def run(self) -> None:
-        made, owns = None, False
+        made = None
         try:
-            made, owns = self._make_env()
-            self._made, (self._base, wrappers) = made, take_apart(made)
+            made = self._made = self._make_env()
+            self._base, wrappers = take_apart(made)
+            for arguments in self._assigned:
+                made.set_attr(*arguments)
             base = self._base
-            identities = {
-                (os.getpid(), id(env.unwrapped)) for env in (base.envs if isinstance(base, DummyVecEnv) else [base])
-            }
+            envs = [env.unwrapped for env in base.envs] if isinstance(base, DummyVecEnv) else [base]
+            identities = {(os.getpid(), id(env)) for env in envs}
             self._send(Ready(made.num_envs, base.observation_space, base.action_space, wrappers, identities))
-            while True:
+            while not self._is_closed:
                 self._obey(self._mailbox.get())
-        except Closed:
-            pass
         except BaseException as error:
-            self._send(Failed(error, self._is_in_environment))
+            self._send(Failed(error, self._is_in_environment and not isinstance(error, Divergence)))
         finally:
-            if made is not None and owns:
+            if made is not None and self._owns_env:
                 with suppress(Exception):  # An environment that has failed may fail to close too.
                     made.close()
+
+    def log_episodes(self, infos: list[dict[str, Any]], dones: Any) -> None:
+        self._last_infos += [{key: info.get(key) for key in ("episode", "is_success")} for info in infos]
 
     def _obey(self, message: Any) -> None:
         match message:
             case Job():
-                with limited_threads(message.threads):
+                with limited_threads(message.threads), suppress(Closed):
                     self._work(message)
-            case Seen():
-                self._unseen -= message.rollouts
-            case Settings():
-                self._apply(message)
+                self._send(Finished())
+            case Configure():
+                self._configure(message)
             case Call():
                 self._answer(message)
-            case Close():
-                raise Closed
+            case Stop():
+                self._is_closed |= isinstance(message, Close)
             case _:
                 raise message
 
     def _work(self, job: Job) -> None:
         self._is_in_environment = False
-        model = self._model = self._model_for(job)
-        self._apply(job.settings)
-        shared = Shared(model, job.shared, self._lock)
+        self._set_up(job)
+        self._updates: list[Update] = []
+        store = ParameterStore(job.history, self._lock, self._learner, self._normalizer)
+        recorder = Recorder(self._normalizer, job.first_env) if job.record else None
+        callback, report_time = recorder or ConvertCallback(None), 0.0
         try:
-            with shared:
-                shared.take(snapshot=True)
-            self._train(job, model, shared)
+            with store:
+                store.pull()
+            while store.steps < job.total_timesteps:
+                self.num_timesteps, self._last_infos, self._is_in_environment = store.steps, [], True
+                if not self._collector.collect(callback, self._buffer, self.settings.n_steps):
+                    return
+                self._is_in_environment, steps = False, self.num_timesteps - store.steps
+                staleness = self._update(job, store, steps)
+                self._updates.append(Update(steps, staleness, self._last_infos, recorder and recorder.rollout()))
+                if len(self._updates) >= job.report_every or time.monotonic() > report_time:
+                    self._report()
+                    report_time = time.monotonic() + REPORT_SECONDS
+                if not (self._mailbox.empty() and job.history.has_room_for(job.n_workers)):
+                    self._read_mail_and_wait(job, store)
         finally:
-            shared.detach()
-            self._send_report()
-        self._send(Finished())
+            self._report()
+            self._collector.detach()
 
-    def _train(self, job: Job, model: A2CVariant, shared: Shared) -> None:
-        assert model.env is not None
-        callback: BaseCallback = Recorder(model) if job.record else ConvertCallback(None)
-        self._unseen, report_time = 0, 0.0
-        while model.num_timesteps < job.total_timesteps:
-            steps_before = model.num_timesteps
-            self._is_in_environment = True
-            if not model.collect_rollouts(model.env, callback, model.rollout_buffer, model.n_steps):
+    def _update(self, job: Job, store: ParameterStore, steps: int) -> int:
+        """Apply the rollout's gradient to the newest weights. Return its staleness."""
+        learner, buffer, vtrace, has_peers = self._learner, self._buffer, self.settings.vtrace, job.n_workers > 1
+        if has_peers and (name := store.changed_buffer()):
+            raise RuntimeError(
+                f"policy.{name} changes while the policy acts, so A3C's workers cannot pool it. "
+                "Change it only `if self.training`, as batch norm does, or use A2CVariant."
+            )
+        in_turn = learner.needs_newest_weights or self._changes_buffers
+        if not in_turn:
+            if vtrace:
+                with store:
+                    store.pull()
+            gradient = learner.gradient(buffer, Progress.at(store.steps + steps, job.total_timesteps), vtrace)
+            computed_on = store.version
+            # Running statistics, such as batch norm's, must take in each batch after the last. So start again.
+            in_turn = self._changes_buffers = has_peers and store.changed_buffer() is not None
+        with store:
+            store.pull(anew=self._changes_buffers)
+            learner.configure(self.settings)  # After the pull, which would undo a restart of the entropy tuner.
+            progress = Progress.at(store.steps + steps, job.total_timesteps)
+            if in_turn:
+                gradient, computed_on = learner.gradient(buffer, progress, vtrace), store.version
+            learner.schedule_learning_rate(progress)
+            self._figures = learner.apply(gradient, progress)
+            store.push(progress.steps, with_gradients=job.record)
+        return store.version - 1 - computed_on
+
+    def _read_mail_and_wait(self, job: Job, store: ParameterStore) -> None:
+        """Wait while the callbacks are so far behind that each worker's next update might not find a free slot."""
+        start = time.monotonic()
+        while (is_ahead := not job.history.has_room_for(job.n_workers)) or not self._mailbox.empty():
+            if is_ahead:
+                self._report()
+            with suppress(Empty):
+                self._obey(self._mailbox.get(timeout=min(5e-4 + (time.monotonic() - start) / 4, 0.05)))
+            if self._is_closed or job.history.closed:
                 raise Closed
-            self._is_in_environment = False
-            steps = model.num_timesteps - steps_before
+        with store:
+            store.pull()
 
-            if job.vtrace:
-                with shared:
-                    self._catch_up(model, shared, steps)
-            model._update_current_progress_remaining(model.num_timesteps, job.total_timesteps)
-            gradient, computed_on = model._compute_gradient(job.vtrace), shared.version_taken
+    def _report(self) -> None:
+        if self._updates:
+            updates, self._updates = self._updates, []
+            self._send(Report(updates, self._figures))
 
-            with shared:
-                self._catch_up(model, shared, steps)
-                model._update_current_progress_remaining(model.num_timesteps, job.total_timesteps)
-                learning_rate, norm = model._apply_gradient(gradient)
-                shared.publish()
+    def _set_up(self, job: Job) -> None:
+        refuse_missing_patches(job.patches)
+        settings, policy, is_new = job.configure.settings, job.make_policy(), self._collector is None
+        engines = EngineSelector(policy, settings.engine, settings.use_masking)
+        engines.watching = False
+        if is_new or self._collector.noise.seed != job.seed:
+            self._collector = Collector(engines, Noise(job.seed, job.stream), job.first_env)
+        collector = self._collector
+        if job.reset or collector.observations is None:
+            self._env, collector.observations = self._seeded_env(job, is_new), None
+        env = self._env
+        collector.engines, collector.phase, collector.cancelled = engines, Phase.IDLE, False
+        collector.attach(env, self)
+        self._learner, self._normalizer = Learner(engines, settings, job.first_env), unwrap_vec_normalize(env)
+        self._buffer = make_buffer(settings, env.observation_space, env.action_space, env.num_envs, policy.device)
+        self._changes_buffers = False
+        self._configure(job.configure)
 
-            report = self._report
-            report.sizes.append(steps)
-            report.staleness.append(shared.version_taken - 1 - computed_on)
-            report.last_update = gradient, learning_rate, norm
-            if isinstance(callback, Recorder):
-                report.rollouts.append(callback.rollout())
-            if len(report.sizes) >= job.report_every or time.monotonic() > report_time:
-                self._send_report()
-                report_time = time.monotonic() + REPORT_SECONDS
-            self._unseen += 1
-            if not self._mailbox.empty() or (job.lead and self._unseen >= job.lead):
-                self._read_mail(job.lead)
-                with shared:
-                    shared.take()
-
-    @staticmethod
-    def _catch_up(model: A2CVariant, shared: Shared, own_steps: int) -> None:
-        """Take what the other workers have done. The step counter then includes this worker's rollout too."""
-        if shared.closed:
-            raise Closed
-        if shared.version != shared.version_taken:
-            shared.take()
-            model.num_timesteps += own_steps
-
-    def _read_mail(self, lead: int | None) -> None:
-        """Also wait, while the callbacks are too far behind."""
-        while not self._mailbox.empty() or (lead and self._unseen >= lead):
-            self._obey(self._mailbox.get())
-
-    def _send_report(self) -> None:
-        report, model = self._report, self._model
-        if report.last_update is None:
-            return
-        gradient, learning_rate, norm = report.last_update
-        report.last_update = replace(gradient, masks=None, derivatives=np.empty(0)), learning_rate, norm
-        report.episodes, model.ep_info_buffer = list(model.ep_info_buffer), deque()
-        report.successes, model.ep_success_buffer = list(model.ep_success_buffer), deque()
-        self._report = Report()
-        self._send(report)
-
-    def _model_for(self, job: Job) -> A2CVariant:
-        model, earlier = A2CVariant.__new__(A2CVariant), self._model
-        vars(model).update(job.attributes, ep_info_buffer=deque(), ep_success_buffer=deque())
-        model._may_change_before_rollout = model._may_change_before_update = False
-        if earlier is not None and earlier._noise.seed == job.seed:
-            vars(model).update({name: getattr(earlier, name, None) for name in POSITION})
-        else:
-            model._noise, model._last_obs = Noise(job.seed, job.stream), None
-        if job.reset or model._last_obs is None:
-            model.env, model._last_obs = self._seeded_env(job), None
-        assert model.env is not None
-        model.n_envs, model._vec_normalize_env = model.env.num_envs, unwrap_vec_normalize(model.env)
-        model.rollout_buffer, model._collector = model._new_buffer(), Collector(model, model.env)
-        model._choose_engine()
-        model._is_set_up = True
-        return model
-
-    def _seeded_env(self, job: Job) -> VecEnv:
-        env, is_new = put_together(self._base, job.wrappers), self._model is None
+    def _seeded_env(self, job: Job, is_new: bool) -> VecEnv:
+        env = put_together(self._base, job.wrappers)
         if monitor := unwrap_vec_wrapper(self._made, VecMonitor):
             unwrap_vec_wrapper(env, VecMonitor).results_writer = monitor.results_writer  # type: ignore[union-attr]
         spare_seed = Noise(job.seed, (*job.stream, 0)).new_seed()
-        if job.env_seed is not None:
-            env.seed(job.env_seed)
-        elif is_new and env.unwrapped._seeds[0] is None:
+        if job.reset_arguments and (seed := job.reset_arguments[0]["seed"]) is not None:
+            env.seed(seed)
+        elif is_new and awaits_a_seed(layers(env)[-1]):
             env.seed(spare_seed)  # Copies of one environment would otherwise play the same episodes.
-        if any(job.env_options):
-            env.set_options(job.env_options)
-        if is_new and self._own_process:
-            for seed in (random.seed, np.random.seed, th.manual_seed):
-                seed(spare_seed)
+        if any(options := [each.get("options", {}) for each in job.reset_arguments]):
+            env.set_options(options)
+        if is_new and threading.current_thread() is threading.main_thread():  # The process is the worker's own.
+            for set_seed in (random.seed, np.random.seed, th.manual_seed):
+                set_seed(spare_seed)
         return env
 
-    def _apply(self, settings: Settings) -> None:
-        for name, value in settings.model.items():
-            setattr(self._model, name, value)
-        if settings.normalization:
-            vars(self._model._vec_normalize_env).update(settings.normalization)
+    def _configure(self, message: Configure) -> None:
+        self.settings = settings = message.settings
+        self._learner.engines.configure(settings.engine, settings.use_masking)
+        for name in BUFFER_SETTINGS:
+            setattr(self._buffer, name, getattr(settings, name))
+        if self._normalizer:
+            vars(self._normalizer).update(message.normalization)
 
     def _answer(self, call: Call) -> None:
-        if call.method in ("step", "reset") and self._model is not None:
-            self._model._last_obs = None
+        if call.method in ("step", "reset") and self._collector is not None:
+            self._collector.observations = None
         try:
             self._send(Reply(getattr(self._base, call.method)(*call.args, **call.kwargs)))
         except Exception as error:

@@ -67,6 +67,15 @@ def is_large(weights: int) -> bool:
     return weights >= RELEASE_GIL_FROM
 
 
+def copy_memory(source: Any, target: Any) -> None:
+    """Between two buffers of one size. NumPy releases the GIL while it copies, which pays only for a large network."""
+    source, target = memoryview(source).cast("B"), memoryview(target).cast("B")
+    if is_large(source.nbytes // 8):
+        np.copyto(np.asarray(target), source)
+    else:
+        target[:] = source
+
+
 def sized_for(weights: int, lean: Function) -> Function:
     """The lean kernel or, for a network of many weights, a twin that lets A3C's other threads run meanwhile."""
     return _twin(lean) if COMPILES and is_large(weights) else lean

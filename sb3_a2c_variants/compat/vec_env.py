@@ -9,6 +9,7 @@ from stable_baselines3.common.vec_env import (
     DummyVecEnv,
     StackedObservations,
     SubprocVecEnv,
+    VecEnv,
     VecFrameStack,
     VecNormalize,
     VecTransposeImage,
@@ -30,13 +31,18 @@ SKIPPED_METHODS: dict[type, tuple[str, ...]] = {
 ASYNC_STATE = "_state"
 
 
-def take_reset_arguments(env: DummyVecEnv) -> list[dict[str, Any]]:
+def take_reset_arguments(env: VecEnv) -> list[dict[str, Any]]:
     """For each environment, what ``seed()`` and ``set_options()`` have left for the next reset alone."""
     pending = zip(env._seeds, env._options, strict=True)
     arguments = [{"seed": seed} | ({"options": options} if options else {}) for seed, options in pending]
     env._reset_seeds()
     env._reset_options()
     return arguments
+
+
+def awaits_a_seed(env: VecEnv) -> bool:
+    """Whether it keeps seeds as SB3's own do, and has been given none for its next reset."""
+    return vars(env).get("_seeds", [0])[0] is None
 
 
 def drain_pipes(env: SubprocVecEnv | AsyncVectorEnv) -> None:

@@ -1,6 +1,7 @@
 """Clipping and RMSprop, ``RMSpropTFLike`` or Adam in one compiled call, on flat arrays that torch's tensors view."""
 
 import math
+from pickle import PickleBuffer
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -8,7 +9,7 @@ import torch as th
 from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.sb2_compat.rmsprop_tf_like import RMSpropTFLike
 
-from sb3_a2c_variants.common.kernels import is_large, lean_kernel, lean_subkernel, sized_for
+from sb3_a2c_variants.common.kernels import copy_memory, lean_kernel, lean_subkernel, sized_for
 from sb3_a2c_variants.common.overrides import overridden
 from sb3_a2c_variants.compat.torch import has_step_hook
 from sb3_a2c_variants.engines.optimizer import Optimizer
@@ -70,9 +71,8 @@ class FusedOptimizer(Optimizer):
         self._state = _aligned_zeros(tables * size + len(self.parameters))
         self._tables, self._steps = self._state[: tables * size].reshape(tables, size), self._state[tables * size :]
         self._tables[1] = self._rule.first_average
-        self._bytes = self._state.data.cast("B")
         self.weights, self.gradients = self._tables[0], _aligned_zeros(size)
-        self._step, self._is_large = sized_for(size, _step), is_large(size)
+        self._step = sized_for(size, _step)
         self._own_roles = np.full(len(self.parameters), ACTOR, np.int64)
         self._roles = self._own_roles.copy()
         self._gradient_views = [self._view(self.gradients, index) for index in range(len(self.parameters))]
@@ -129,20 +129,15 @@ class FusedOptimizer(Optimizer):
         self._options["lr"] = self._group["lr"]
         return self._watch.unchanged() and len(self.stock.param_groups) == 1 and self._options == self._group
 
-    def state_size(self) -> int:
-        return len(self._bytes)
+    def state_dict(self, with_gradients: bool = False) -> dict[str, Any]:
+        # As bare memory, which pickles several times faster than an array.
+        return {"flat": PickleBuffer(self._state), "gradients": with_gradients and PickleBuffer(self.gradients)}
 
-    def write_state(self, target: memoryview) -> None:
-        self._copy(self._bytes, target)
-
-    def read_state(self, source: memoryview) -> None:
-        self._copy(source, self._bytes)
-
-    def _copy(self, source: memoryview, target: memoryview) -> None:
-        if self._is_large:  # NumPy releases the GIL.
-            np.copyto(np.asarray(target), source)
-        else:
-            target[:] = source
+    def load_state_dict(self, state: dict[str, Any], with_gradients: bool = False) -> None:
+        copy_memory(state["flat"], self._state)
+        if with_gradients:
+            copy_memory(state["gradients"], self.gradients)
+            self.show_gradients()
 
     def _view(self, flat: np.ndarray, index: int) -> th.Tensor:
         parameter, start = self.parameters[index], self._bounds[index]

@@ -1,13 +1,11 @@
 """The interface of an optimizer, and the one that leaves the step to torch."""
 
 import math
-import pickle
 import signal
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import contextmanager
-from copy import deepcopy
 from typing import Any
 
 import numpy as np
@@ -39,17 +37,13 @@ class Optimizer(ABC):
     def is_current(self) -> bool:
         """Whether ``policy.optimizer`` and the parameters are still what this object was built on."""
 
-    # A3C moves the weights and the optimizer's state between its workers as bytes.
+    @abstractmethod
+    def state_dict(self, with_gradients: bool = False) -> dict[str, Any]:
+        """The weights and the optimizer's state, for A3C. The arrays are the live ones, not copies."""
 
     @abstractmethod
-    def state_size(self) -> int:
-        """How many bytes are enough for :meth:`write_state`, now and later."""
-
-    @abstractmethod
-    def write_state(self, target: memoryview) -> None: ...
-
-    @abstractmethod
-    def read_state(self, source: memoryview) -> None: ...
+    def load_state_dict(self, state: dict[str, Any], with_gradients: bool = False) -> None:
+        """Copy in another's :meth:`state_dict`."""
 
 
 class TorchOptimizer(Optimizer):
@@ -91,30 +85,20 @@ class TorchOptimizer(Optimizer):
             for group, parameters in members:
                 group["params"] = parameters
 
-    def state_size(self) -> int:
-        # An optimizer makes its state at its first step, so a copy takes one.
-        trial = deepcopy(self.stock)
-        for group in trial.param_groups:
-            for parameter in group["params"]:
-                parameter.grad = th.ones_like(parameter)
-        trial.step()
-        return 2 * len(self._pickled(trial))
-
-    def write_state(self, target: memoryview) -> None:
-        state = self._pickled(self.stock)
-        target[: len(state)] = state
-
-    def read_state(self, source: memoryview) -> None:
-        weights, state = _convert(pickle.loads(source), np.ndarray, th.from_numpy)
-        with th.no_grad():
-            for parameter, weight in zip(self.parameters, weights, strict=True):
-                parameter.copy_(weight)
-        self.stock.load_state_dict(state)
-
-    def _pickled(self, optimizer: th.optim.Optimizer) -> bytes:
+    def state_dict(self, with_gradients: bool = False) -> dict[str, Any]:
+        state = {"weights": self.parameters, "stock": self.stock.state_dict()}
+        if with_gradients:
+            state["gradients"] = [None if each.grad is None else each.grad.to_dense() for each in self.parameters]
         # Arrays pickle many times faster than tensors.
-        state = [self.parameters, optimizer.state_dict()]
-        return pickle.dumps(_convert(state, th.Tensor, lambda tensor: tensor.numpy(force=True)))
+        return _convert(state, th.Tensor, lambda tensor: tensor.numpy(force=True))
+
+    def load_state_dict(self, state: dict[str, Any], with_gradients: bool = False) -> None:
+        with th.no_grad():
+            for parameter, weight in zip(self.parameters, state["weights"], strict=True):
+                parameter.copy_(th.from_numpy(weight))
+        self.stock.load_state_dict(_convert(state["stock"], np.ndarray, th.tensor))
+        for parameter, gradient in zip(self.parameters, state["gradients"] if with_gradients else (), strict=False):
+            parameter.grad = None if gradient is None else parameter.new_tensor(gradient)
 
 
 def _convert(tree: Any, kind: type, convert: Any) -> Any:

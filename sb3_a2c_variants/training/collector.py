@@ -182,8 +182,9 @@ class Collector:
                 seen["new_obs"], seen["rewards"], seen["dones"], seen["infos"] = new_obs, rewards, dones, infos
                 shown.show_to(callback)
                 going_on = callback.on_step()
-                engine = self.engines.after_step()
-                self._stepper.refresh()
+                if self.engines.watching:
+                    engine = self.engines.after_step()
+                    self._stepper.refresh()
 
             if self._log_every_step:
                 run.log_episodes(infos, dones)

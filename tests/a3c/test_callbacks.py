@@ -20,7 +20,7 @@ from stable_baselines3.common.vec_env import VecNormalize
 from threadpoolctl import threadpool_info
 
 from sb3_a2c_variants import A3C, A2CVariant
-from sb3_a2c_variants.a3c.supervisor import LEAD_STEPS
+from sb3_a2c_variants.a3c.supervisor import MAX_STEPS_AHEAD
 from sb3_a2c_variants.common.system import usable_cores
 from tests.a3c.toys import Calls, Scripted, weights
 from tests.toy_envs import diaries
@@ -67,7 +67,7 @@ def test_the_policy_stands_still_under_a_callback_and_workers_stay_near():
 
     with A3C("MlpPolicy", [lambda env=env: env for env in envs]) as model:
         model.learn(3000, Calls(look_twice))
-    assert 0 < max(leads) <= 2 * LEAD_STEPS and len(snapshots) > 3
+    assert 0 < max(leads) <= 2 * MAX_STEPS_AHEAD and len(snapshots) > 3
 
 
 @pytest.mark.parametrize("backend", ["thread", "process"])
@@ -104,6 +104,16 @@ def test_hyperparameters_reach_the_workers():
     with A3C("MlpPolicy", lambda: Scripted(delay=1e-4), n_workers=2) as model:
         model.learn(4000, Calls(freeze_then_look))
     assert np.array_equal(frozen[0], weights(model)) and model.logger.name_to_value["train/ent_coef"] == 0.25
+
+
+def test_a_callback_restarts_the_entropy_tuner():
+    def restart(callback):
+        if callback.n_calls == 20:
+            callback.model.ent_coef = "auto_100"
+
+    with A3C("MlpPolicy", lambda: Scripted(delay=1e-4), n_workers=3, ent_coef="auto_0.0001") as model:
+        model.learn(1500, Calls(restart))
+    assert model.learner.tuner.integral > 0.5  # It falls from 3 after the restart, and from 0 without one.
 
 
 def test_a_callback_sets_lr_schedule_and_switches_normalization_off():

@@ -24,6 +24,7 @@ from stable_baselines3.common.vec_env import (
 )
 
 from sb3_a2c_variants import A3C, A2CVariant
+from sb3_a2c_variants.a3c.pool_env import PoolEnv
 from sb3_a2c_variants.common.system import usable_cores
 from tests.a3c.toys import Calls, Scripted, noted, weights
 
@@ -111,7 +112,7 @@ def test_the_users_vecnormalize_holds_the_statistics_of_all_workers(backend):
         model.learn(500)
         steps = []
         model.learn(3000, Calls(lambda c: steps.extend(c.locals["env_indices"])), reset_num_timesteps=False)
-        counts = np.array(model._team.call("get_attr", dict.fromkeys((0, 1), (("steps",), {})))).ravel()
+        counts = np.array(PoolEnv(model._pool).get_attr("steps"))
     expected = RunningMeanStd()
     expected.update(np.repeat([1.0, 1.0, 101.0, 101.0], counts + 1))
     assert set(steps) == {0, 1, 2, 3} and env.ret_rms.count == pytest.approx(model.num_timesteps, abs=1e-3)
@@ -193,7 +194,7 @@ def test_set_env_defaults_to_the_models_size(tmp_path):
 def test_a_changed_n_workers_is_followed_or_refused():
     with A3C("MlpPolicy", make_vec_env(Scripted, 4)) as model:
         model.learn(20).n_workers = 2
-        assert model.learn(100)._n_updates < 20 and len(model._team.handles) == 2
+        assert model.learn(100)._n_updates < 20 and len(model._pool.workers) == 2
     with A3C("MlpPolicy", Scripted) as model, pytest.raises(ValueError, match="set_env"):
         model.n_workers = 5
         model.learn(20)

@@ -18,24 +18,14 @@ import pytest
 from stable_baselines3.common.vec_env import DummyVecEnv
 
 from sb3_a2c_variants import A3C
-from sb3_a2c_variants.a3c import supervisor
 from tests.a3c.toys import Calls, Scripted, fails_once, noted, weights
 from tests.long_runs import wait_for
 
 BACKENDS = ["thread", "process"]
 
 
-@pytest.fixture
-def blocks(monkeypatch):
-    """The shared-memory blocks that the test has made."""
-    made, new_block = [], supervisor.new_block
-    monkeypatch.setattr(supervisor, "new_block", lambda *a, **k: made.append(new_block(*a, **k)) or made[-1])
-    return made
-
-
-def assert_whole_and_clean(model, blocks, tmp_path):
+def assert_whole_and_clean(model, tmp_path):
     assert not [child for child in multiprocessing.active_children() if "A3C" in child.name]
-    assert not [block for block in blocks if hasattr(block, "name") and Path("/dev/shm", block.name).exists()]
     before = weights(model)
     time.sleep(0.1)
     model.save(tmp_path / "model")
@@ -57,7 +47,7 @@ def stuck_and(fault, notes, hang="hang"):
         ("process", "die", "hang", RuntimeError, "worker 1 was killed by signal 9"),
     ],
 )
-def test_a_workers_fault_ends_learn_while_another_is_stuck(backend, fault, hang, kind, message, blocks, tmp_path):
+def test_a_workers_fault_ends_learn_while_another_is_stuck(backend, fault, hang, kind, message, tmp_path):
     notes = tmp_path / "notes"
     model = A3C("MlpPolicy", stuck_and(fault, notes, hang), n_workers=2, backend=backend)
     with pytest.raises(kind, match=message) as caught:
@@ -65,7 +55,7 @@ def test_a_workers_fault_ends_learn_while_another_is_stuck(backend, fault, hang,
     assert time.time() - noted(notes, fault)[0] < 2
     if fault == "raise":
         assert 'raise KeyError("the simulator broke")' in "".join(traceback.format_exception(caught.value))
-    assert_whole_and_clean(model, blocks, tmp_path)
+    assert_whole_and_clean(model, tmp_path)
     if backend == "thread":
         model.set_env([Scripted] * 2)
         steps = model.num_timesteps
@@ -74,7 +64,7 @@ def test_a_workers_fault_ends_learn_while_another_is_stuck(backend, fault, hang,
 
 @pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize("cause", ["stop", "ctrl-c"])
-def test_a_stop_or_ctrl_c_ends_learn_while_a_worker_is_stuck(backend, cause, blocks, tmp_path):
+def test_a_stop_or_ctrl_c_ends_learn_while_a_worker_is_stuck(backend, cause, tmp_path):
     notes, asked = tmp_path / "notes", []
     model = A3C("MlpPolicy", stuck_and(None, notes), n_workers=2, backend=backend)
 
@@ -98,7 +88,7 @@ def test_a_stop_or_ctrl_c_ends_learn_while_a_worker_is_stuck(backend, cause, blo
             model.learn(10**9)
         signal.signal(signal.SIGINT, handler)
     assert time.time() - asked[0] < 2
-    assert_whole_and_clean(model, blocks, tmp_path)
+    assert_whole_and_clean(model, tmp_path)
 
 
 def test_a_thread_that_comes_unstuck_changes_nothing_and_until_then_its_envs_are_refused():
@@ -115,7 +105,7 @@ def test_a_thread_that_comes_unstuck_changes_nothing_and_until_then_its_envs_are
         with pytest.raises(RuntimeError, match=r"worker 0 is still stuck.*set_env"):
             model.learn(10)
         release.set()
-        wait_for(lambda: not any(handle.is_alive() for handle in model._team._stuck))
+        wait_for(lambda: not any(worker.is_alive() for worker in model._pool._stuck))
         assert np.array_equal(weights(model), before) and env.envs[0].steps == 1
         assert model.learn(10).num_timesteps >= 10
 
@@ -173,11 +163,11 @@ def raise_empty(callback):
 @pytest.mark.parametrize(
     ("action", "kind"), [(raise_empty, queue.Empty), (lambda callback: callback.model.close(), RuntimeError)]
 )
-def test_a_callback_that_raises_or_closes_the_model_ends_learn_and_training_goes_on(action, kind, blocks, tmp_path):
+def test_a_callback_that_raises_or_closes_the_model_ends_learn_and_training_goes_on(action, kind, tmp_path):
     with A3C("MlpPolicy", Scripted, n_workers=2) as model:
         with pytest.raises(kind):
             model.learn(10**9, Calls(action))
-        assert_whole_and_clean(model, blocks, tmp_path)
+        assert_whole_and_clean(model, tmp_path)
         steps = model.num_timesteps
         assert model.learn(100, reset_num_timesteps=False).num_timesteps >= steps + 100
 

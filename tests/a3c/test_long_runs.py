@@ -44,8 +44,9 @@ def test_a_checkpoint_keeps_all_but_the_episodes(tmp_path, engine, make_env):
         resumed = A3C.load_checkpoint(latest_checkpoint(tmp_path), build())
     with resumed:
         np.testing.assert_array_equal(learned(resumed), learned(model))
-        for name in [*OWN, "num_timesteps", "_n_updates", "_tuner", "ep_info_buffer", "learning_rate"]:
+        for name in [*OWN, "num_timesteps", "ep_info_buffer", "learning_rate"]:
             assert getattr(resumed, name) == getattr(model, name), name
+        assert resumed.learner.state_dict() == model.learner.state_dict()
         if normalizer := model.get_vec_normalize_env():
             np.testing.assert_array_equal(resumed.get_vec_normalize_env().obs_rms.var, normalizer.obs_rms.var)
         resumed.learn(600 - resumed.num_timesteps, AutoCheckpoint(tmp_path), reset_num_timesteps=False)

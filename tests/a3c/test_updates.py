@@ -14,6 +14,8 @@ from stable_baselines3.common.vec_env import VecFrameStack, VecNormalize
 from sb3_a2c_variants import A3C, A2CVariant
 from sb3_a2c_variants.common import kernels as compiled
 from sb3_a2c_variants.engines.fused_optimizer import FusedOptimizer
+from sb3_a2c_variants.training.learner import Learner
+from sb3_a2c_variants.training.settings import Progress
 from tests.a3c.toys import Calls, ConstantTarget, CountingSGD, Scripted, weights
 
 
@@ -51,7 +53,7 @@ SAME_UPDATES = {
 def test_only_a_large_network_releases_the_gil_and_its_numbers_are_the_same(monkeypatch):
     def trained():
         model = A2CVariant("MlpPolicy", cartpoles(), policy_kwargs=LARGE, seed=0).learn(60)
-        engine = model._engine
+        engine = model.engines.current()
         kernels = engine.optimizer._step, engine._acting.run.func, engine._actor_net._backward
         return model.policy.state_dict(), {each.targetoptions["nogil"] for each in kernels}
 
@@ -123,7 +125,7 @@ def test_vtrace_gradient_follows_the_formula(engine, baseline, stop_gradient):
         ratios_seen += ratios
     expected = th.autograd.grad(loss, list(policy.parameters()))
 
-    model._compute_gradient(vtrace=True)
+    model.learner.gradient(model.rollout_buffer, Progress(1.0, 0), vtrace=True)
     assert min(ratios_seen) < 0.95 and max(ratios_seen) == 1 and model.rollout_buffer.bootstraps
     th.testing.assert_close([parameter.grad for parameter in policy.parameters()], list(expected), atol=2e-5, rtol=1e-4)
 
@@ -184,6 +186,33 @@ def test_processes_apply_each_gradient_exactly_once_with_any_optimizer():
     assert model.policy.value_net.bias.item() == pytest.approx(rollouts * 2**-8, abs=2**-10)
     assert next(iter(model.policy.optimizer.state.values()))["count"] == rollouts == model._n_updates
     assert model.logger.name_to_value["a3c/staleness_max"] > 0
+
+
+@pytest.mark.parametrize("callback", [None, Calls()], ids=["newest only", "history"])
+@pytest.mark.parametrize("in_turn", [False, True])
+def test_state_that_is_added_to_the_learner_is_shared(callback, in_turn, monkeypatch):
+    """As a step rule with running factors would add it."""
+    plain = {name: getattr(Learner, name) for name in ("state_dict", "load_state_dict", "apply")}
+
+    def factors(learner):
+        return vars(learner).setdefault("factors", np.zeros((2, 3)).T)
+
+    def load_state_dict(learner, state):
+        plain["load_state_dict"](learner, state)
+        factors(learner)[:] = state["factors"][0]
+
+    def apply(learner, gradient, progress):
+        factors(learner)[:] += gradient.samples
+        return plain["apply"](learner, gradient, progress)
+
+    monkeypatch.setattr(Learner, "state_dict", lambda self: plain["state_dict"](self) | {"factors": [factors(self)]})
+    monkeypatch.setattr(Learner, "load_state_dict", load_state_dict)
+    monkeypatch.setattr(Learner, "apply", apply)
+    monkeypatch.setattr(Learner, "needs_newest_weights", in_turn)
+    with A3C("MlpPolicy", lambda: Scripted(delay=1e-4), n_workers=3) as model:
+        model.learn(300, callback, log_interval=None)
+    assert set(model.learner.factors.ravel()) == {model.num_timesteps}
+    assert (model.logger.name_to_value["a3c/staleness_max"] == 0) == in_turn
 
 
 def test_a_slow_worker_holds_up_no_other():

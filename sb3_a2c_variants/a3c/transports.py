@@ -1,4 +1,4 @@
-"""Starting a worker as a thread or as a process. Either way it reads a queue and writes to one."""
+"""Running a worker in a thread or in a process, and carrying its messages both ways."""
 
 import multiprocessing
 import os
@@ -8,8 +8,8 @@ import threading
 import time
 import traceback
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from multiprocessing.connection import Connection
 from queue import SimpleQueue
@@ -18,32 +18,34 @@ from typing import Any
 import cloudpickle
 
 from sb3_a2c_variants.a3c.messages import Close, Failed, Reply
-from sb3_a2c_variants.a3c.worker import Worker
 
 SPAWN = multiprocessing.get_context("spawn")
+# These reach every process of a job, and are the caller's to act on.
+CALLERS_SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGUSR1") if hasattr(signal, name)]
 
 
-class Handle(ABC):
+class Transport(ABC):
     """
     The caller's end of one worker.
 
-    :param inbox: Gets ``(handle, message)`` for all but the replies to calls.
-    :param make_env: Returns the worker's environments, and whether they are the worker's to close.
+    :param make_worker: Called with ``lock`` and a function that sends a message back. The result has ``run()``, and
+        ``receive(message)``, which another thread calls.
+    :param inbox: Gets ``(transport, message)`` for all but the replies to calls.
     """
 
-    def __init__(self, index: int, inbox: SimpleQueue, make_env: Callable[[], Any], lock: Any) -> None:
+    def __init__(self, index: int, make_worker: Callable[..., Any], lock: Any, inbox: SimpleQueue) -> None:
         self.index, self._inbox = index, inbox
         self.replies: SimpleQueue[Reply] = SimpleQueue()
         self.failure: Failed | None = None
         """Known here at once, however many reports wait in the inbox."""
-        self._start(make_env, lock)
+        self._start(make_worker, lock)
 
     @staticmethod
     @abstractmethod
     def new_lock() -> Any: ...
 
     @abstractmethod
-    def _start(self, make_env: Callable[[], Any], lock: Any) -> None: ...
+    def _start(self, make_worker: Callable[..., Any], lock: Any) -> None: ...
 
     @abstractmethod
     def send(self, message: Any) -> None: ...
@@ -64,11 +66,11 @@ class Handle(ABC):
         self._inbox.put((self, message))
 
 
-class ThreadHandle(Handle):
+class ThreadTransport(Transport):
     new_lock = staticmethod(threading.Lock)
 
-    def _start(self, make_env: Callable[[], Any], lock: Any) -> None:
-        self._worker = Worker(make_env, lock, self._deliver, own_process=False)
+    def _start(self, make_worker: Callable[..., Any], lock: Any) -> None:
+        self._worker = make_worker(lock, self._deliver)
         # A daemon, since a thread that is stuck in an environment cannot be ended.
         self._thread = threading.Thread(target=self._worker.run, name=f"A3C worker {self.index}", daemon=True)
         self._thread.start()
@@ -84,23 +86,25 @@ class ThreadHandle(Handle):
             self._thread.join(timeout)
 
 
-class ProcessHandle(Handle):
+class ProcessTransport(Transport):
     @staticmethod
     def new_lock() -> Any:
-        # The first lock starts multiprocessing's process that cleans up, which ignores only SIGINT and SIGTERM.
-        with _blocked("SIGUSR1"):
+        # The first lock starts multiprocessing's process that cleans up, which SIGUSR1 would kill unless blocked.
+        with ExitStack() as undo:
+            if hasattr(signal, "SIGUSR1"):
+                earlier = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGUSR1])
+                undo.callback(signal.pthread_sigmask, signal.SIG_SETMASK, earlier)
             return SPAWN.Lock()
 
-    def _start(self, make_env: Callable[[], Any], lock: Any) -> None:
-        first_message = cloudpickle.dumps(make_env)
+    def _start(self, make_worker: Callable[..., Any], lock: Any) -> None:
+        # A pipe blocks while the far end is starting or stuck, and the caller must stay free to notice faults.
+        self._outbox: SimpleQueue[bytes | None] = SimpleQueue()
+        self.send(make_worker)
         self._pipe, far_end = SPAWN.Pipe()
         # Not a daemon, which could start no simulator or SubprocVecEnv of its own.
         self._process = SPAWN.Process(target=_serve, args=(far_end, lock), name=f"A3C worker {self.index}")
         self._process.start()
         far_end.close()
-        # A pipe blocks while the far end is starting or stuck, and the caller must stay free to notice faults.
-        self._outbox: SimpleQueue[bytes | None] = SimpleQueue()
-        self._outbox.put(first_message)
         for carry in (self._carry_out, self._carry_in):
             threading.Thread(target=carry, daemon=True).start()
 
@@ -132,7 +136,7 @@ class ProcessHandle(Handle):
             # The environment's own child processes may keep the pipe open after the worker's death.
             while (has_message := self._pipe.poll(0.2)) or self.is_alive():
                 if has_message:
-                    self._deliver(pickle.loads(self._pipe.recv_bytes()))
+                    self._deliver(self._pipe.recv())
         except (EOFError, OSError):
             self._process.join(0.2)
         except Exception as error:
@@ -143,34 +147,23 @@ class ProcessHandle(Handle):
         self._deliver(Failed(RuntimeError(f"The process of A3C worker {self.index} {cause}.{hint}"), True))
 
 
-BACKENDS: dict[str, type[Handle]] = {"thread": ThreadHandle, "process": ProcessHandle}
-
-
-@contextmanager
-def _blocked(name: str) -> Iterator[None]:
-    """A process that is started in this block never gets the signal, if the system has it."""
-    if not hasattr(signal, name):
-        yield
-        return
-    earlier = signal.pthread_sigmask(signal.SIG_BLOCK, [getattr(signal, name)])
-    try:
-        yield
-    finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, earlier)
+TRANSPORTS: dict[str, type[Transport]] = {"thread": ThreadTransport, "process": ProcessTransport}
 
 
 def _serve(pipe: Connection, lock: Any) -> None:
     """A worker process's whole life."""
-    for name in ("SIGINT", "SIGUSR1"):  # These reach every process of a job, and are the caller's to act on.
-        if hasattr(signal, name):
-            signal.signal(getattr(signal, name), lambda *_: None)
-    make_env = pipe.recv_bytes()
-    worker = Worker(lambda: pickle.loads(make_env)(), lock, lambda message: _send(pipe, message), own_process=True)
+    for number in CALLERS_SIGNALS:
+        signal.signal(number, lambda *_: None)
+    try:
+        worker = pipe.recv()(lock, lambda message: _send(pipe, message))
+    except Exception as error:
+        _send(pipe, Failed(error, in_environment=True))
+        return
 
     def carry_in() -> None:
         try:
             while True:
-                worker.receive(pickle.loads(pipe.recv_bytes()))
+                worker.receive(pipe.recv())
         except (EOFError, OSError):  # The caller is gone.
             worker.receive(Close())
             time.sleep(2)

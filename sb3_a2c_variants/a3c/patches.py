@@ -1,0 +1,125 @@
+"""Changes to a model that its workers would not see. Each is refused by name, since dropping it would be silent."""
+
+from collections.abc import Iterator
+from pickle import PickleBuffer
+from typing import Any
+
+import numpy as np
+from stable_baselines3.common.policies import ActorCriticPolicy
+from stable_baselines3.common.running_mean_std import RunningMeanStd
+from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv
+
+from sb3_a2c_variants.a2c import A2CVariant
+from sb3_a2c_variants.a3c.environments import patched_methods
+from sb3_a2c_variants.a3c.store import State, state_of
+from sb3_a2c_variants.buffer import VariantBuffer
+from sb3_a2c_variants.common.overrides import method_names, overridden
+from sb3_a2c_variants.compat.torch import has_gradient_hook, has_hook
+from sb3_a2c_variants.envs.layers import layers
+
+# A worker does the work of these without a model.
+NOT_CALLED = (
+    "train",
+    "collect_rollouts",
+    "_update_learning_rate",
+    "_update_current_progress_remaining",
+    "_update_info_buffer",
+)
+STATE_NAMES = {
+    "learner": "the learner's state",
+    "optimizer": "the policy's weights or the optimizer's state",
+    "buffers": "one of the policy's buffers",
+    "statistics": "VecNormalize's statistics",
+}
+
+
+class LostEdit(RuntimeError):
+    """A callback has changed something that the workers cannot take up."""
+
+
+def refuse_own_methods(model: A2CVariant) -> None:
+    if method := overridden(model, A2CVariant, *NOT_CALLED):
+        raise TypeError(
+            f"A3C's workers would not call this class's {method}(). "
+            "Use a rollout_buffer_class, a schedule or a callback instead, or A2CVariant."
+        )
+
+
+def refuse_patched_policy(policy: ActorCriticPolicy) -> None:
+    """A copy would drop a parameter's hook, and a patch on an instance would go on calling the original."""
+    parts = [*policy.named_modules(prefix="policy"), ("policy.optimizer", policy.optimizer)]
+    lost = [f"the patched {name}.{method}()" for name, part in parts for method in patched_methods(part)]
+    lost += [f"the hook on {name}" for name, each in policy.named_parameters("policy") if has_gradient_hook(each)]
+    if lost:
+        raise TypeError(f"A3C cannot copy {lost[0]} to its workers. Make the change in a subclass instead.")
+
+
+def class_patches(policy: ActorCriticPolicy, env: VecEnv) -> dict[type, set[str]]:
+    """The patched methods of the libraries' classes that a worker uses."""
+    used = {DummyVecEnv, RunningMeanStd, VariantBuffer, *map(type, [*layers(env), *policy.modules(), policy.optimizer])}
+    return {kind: names for kind in used if (names := _patched(kind))}
+
+
+def refuse_missing_patches(patches: dict[type, set[str]]) -> None:
+    """In a worker, whose process may have imported those classes anew."""
+    for kind, names in patches.items():
+        for name in sorted(names - _patched(kind)):
+            raise TypeError(
+                f"The patch of {kind.__name__}.{name}() does not reach A3C's processes. Apply it at the top of "
+                "your script, outside `if __name__ == '__main__':`, or use backend='thread'."
+            )
+
+
+def _patched(kind: type) -> set[str]:
+    return {name for name in method_names(kind) if overridden(kind, kind, name)}
+
+
+class EditWatch:
+    """Notices what a callback does to the model, which during ``learn()`` only shows a version from the store."""
+
+    def __init__(self, model: A2CVariant) -> None:
+        self._model, self._structure = model, dict(self._parts(model))
+        self._buffer_names = [name for name, _ in model.policy.named_buffers()]
+        self.note_values()
+
+    def note_values(self) -> None:
+        self._values = {name: _array_bytes(part) for name, part in self._state().items()}
+
+    def check_values(self) -> None:
+        for name, part in self._state().items():
+            if _array_bytes(part) != self._values[name]:
+                self.check_structure()
+                self._refuse(STATE_NAMES[name])
+
+    def check_structure(self) -> None:
+        for name, value in self._parts(self._model):
+            if name not in self._structure or self._structure[name] != value:
+                self._refuse(name)
+
+    def _state(self) -> State:
+        return state_of(self._model.learner, self._model.get_vec_normalize_env(), self._buffer_names)
+
+    @staticmethod
+    def _parts(model: Any) -> Iterator[tuple[str, Any]]:
+        optimizer = model.policy.optimizer
+        for name, module in model.policy.named_modules(prefix="policy"):
+            yield name, (module, has_hook(module), patched_methods(module))
+        for name, parameter in model.policy.named_parameters("policy"):
+            yield f"{name}.requires_grad", parameter.requires_grad
+        yield "policy.optimizer", optimizer
+        yield "policy.optimizer.param_groups", [group | {"lr": 0, "params": 0} for group in optimizer.param_groups]
+        yield "the wrappers of training_env", layers(model.env)
+        yield "n_workers or backend", (model.n_workers, model.backend)
+
+    @staticmethod
+    def _refuse(what: str) -> None:
+        raise LostEdit(
+            f"A callback has changed {what}, but A3C's workers are already further on. Make the change in "
+            "on_training_start or between calls of learn(), or use A2CVariant."
+        )
+
+
+def _array_bytes(tree: Any) -> list[Any]:
+    if isinstance(tree, dict | list):
+        return [each for part in (tree.values() if isinstance(tree, dict) else tree) for each in _array_bytes(part)]
+    return [memoryview(tree).tobytes()] if isinstance(tree, np.ndarray | PickleBuffer | bytes) else []
