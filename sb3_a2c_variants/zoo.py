@@ -5,7 +5,6 @@ The Zoo has no plug-in interface, so this command swaps a few names in its modul
 """
 
 import argparse
-import copyreg
 import sys
 import warnings
 from collections.abc import Iterator, Sequence
@@ -17,7 +16,6 @@ from typing import Any
 from sb3_contrib.common.maskable.utils import get_action_masks
 from stable_baselines3.common import callbacks
 from stable_baselines3.common.evaluation import evaluate_policy
-from stable_baselines3.common.monitor import ResultsWriter
 from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_a2c_variants import A3C, A2CVariant
@@ -60,12 +58,6 @@ def _with_masks(model: Any, env: VecEnv) -> Any:
     )
 
 
-def _reopened(writer: ResultsWriter) -> tuple[Any, ...]:
-    """The Zoo gives each environment an open episode file, which A3C's processes must open again."""
-    extra_keys = tuple(writer.logger.fieldnames)[3:]
-    return partial(ResultsWriter, extra_keys=extra_keys, override_existing=False), (writer.file_handler.name,)
-
-
 class _MaskedEvaluation(callbacks.EvalCallback):
     """A model with action masks refuses a plain ``EvalCallback``. This one gets the masks in :func:`_train`."""
 
@@ -78,7 +70,6 @@ def _train() -> None:
         _swapped(vars(train), {"ExperimentManager": _experiment}),
         _swapped(vars(exp_manager), {"EvalCallback": _MaskedEvaluation}),
         _swapped(vars(callbacks), {"evaluate_policy": evaluate}),
-        _swapped(copyreg.dispatch_table, {ResultsWriter: _reopened}),
     ):
         train.train()
 

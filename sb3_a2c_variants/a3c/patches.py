@@ -122,4 +122,4 @@ class EditWatch:
 def _array_bytes(tree: Any) -> list[Any]:
     if isinstance(tree, dict | list):
         return [each for part in (tree.values() if isinstance(tree, dict) else tree) for each in _array_bytes(part)]
-    return [memoryview(tree).tobytes()] if isinstance(tree, np.ndarray | PickleBuffer | bytes) else []
+    return [np.asarray(tree).tobytes()] if isinstance(tree, np.ndarray | PickleBuffer | bytes) else []

@@ -69,7 +69,9 @@ class Worker:
         )
         self._mailbox: SimpleQueue[Any] = SimpleQueue()
         self._collector: Any = None
-        self._is_in_environment, self._is_closed = True, False
+        self._is_in_environment, self._is_closed, self._changes_buffers = True, False, False
+        self._updates: list[Update] = []
+        self._last_infos: list[dict[str, Any]] = []
 
     def receive(self, message: Any) -> None:
         """Called from another thread."""
@@ -118,7 +120,6 @@ class Worker:
     def _work(self, job: Job) -> None:
         self._is_in_environment = False
         self._set_up(job)
-        self._updates: list[Update] = []
         store = ParameterStore(job.history, self._lock, self._learner, self._normalizer)
         recorder = Recorder(self._normalizer, job.first_env) if job.record else None
         callback, report_time = recorder or ConvertCallback(None), 0.0

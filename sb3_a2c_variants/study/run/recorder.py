@@ -117,11 +117,8 @@ class Recorder(BaseCallback):
         self._clock = time.perf_counter()
 
     def _steps(self) -> int:
-        """Those that the weights have learnt from. A3C's workers run ahead of the count that a callback is shown."""
-        model: Any = self.model
-        if self.setup.settings["algorithm"] != "A3C" or model.full_episodes or model.n_envs % model.n_workers:
-            return int(model.num_timesteps)
-        return int(max(model.num_timesteps, model._n_updates * model.n_steps * model.n_envs // model.n_workers))
+        """Those that the weights have learnt from. A3C's updates do not always line up with a callback's rollouts."""
+        return int(getattr(self.model, "trained_timesteps", self.model.num_timesteps))
 
     def _updates(self) -> int:
         """Steps of the optimizer. PPO's own counter counts epochs."""
