@@ -1,6 +1,6 @@
 """How often a whole report has a false verdict, and how often it finds a real gain.
 
-python -m benchmarks.false_verdicts [--trials 1000]
+python -m benchmarks.false_verdicts [--trials 4000]
 """
 
 import argparse
@@ -31,7 +31,7 @@ def verdicts(rng, n_envs, n_variants, n_seeds, gain):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--trials", type=int, default=1000)
+    parser.add_argument("--trials", type=int, default=4000)
     trials = parser.parse_args().trials
     print("| environments | variants | seeds | reports with a false verdict | gain found |\n|---|---|---|---|---|")
     for study in STUDIES:

@@ -4,7 +4,7 @@ import hashlib
 import mmap
 import os
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
@@ -33,11 +33,6 @@ def looks_secret(name: str) -> bool:
     return bool(_SECRET_NAME.search(words)) and not _NOT_SECRET_NAME.search(words)
 
 
-def placeholders() -> Mapping[str, str]:
-    """Each secret that this process has met, with the text that stands for it."""
-    return _placeholders
-
-
 def with_variables(text: str, key: str | None = None) -> str:
     """The text with each ``${NAME}`` replaced by that variable of the process's environment."""
 
@@ -57,7 +52,7 @@ def hidden(value: Any, name: str = "") -> Any:
     """
     is_secret = looks_secret(name)
     if isinstance(value, dict):
-        return {key: hidden(item, name if is_secret else key) for key, item in value.items()}
+        return {key: hidden(item, name if is_secret else str(key)) for key, item in value.items()}
     if isinstance(value, list):
         return [hidden(item, name) for item in value]
     if is_secret and value is not None and not isinstance(value, bool):
@@ -115,4 +110,4 @@ def _hide(secret: str) -> str:
 
 def _remember(secret: str, placeholder: str) -> None:
     if len(secret) >= _SHORTEST:
-        _placeholders[secret] = placeholder
+        _placeholders.setdefault(secret, placeholder)
