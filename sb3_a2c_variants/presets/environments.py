@@ -49,7 +49,8 @@ def make_envs(
         import envpool
 
         # One thread: a study's other runs have the other cores.
-        envs = VectorEnvAdapter(envpool.make_gymnasium(env, num_envs=count, **{"num_threads": 1} | arguments))
+        pool: Any = envpool.make_gymnasium(str(env), num_envs=count, **{"num_threads": 1} | arguments)
+        envs = VectorEnvAdapter(pool)
     elif vectorize == "gymnasium":
         spec = _checked_spec(env, settings, root, "vectorization_mode", "vector_kwargs")
         envs = VectorEnvAdapter(gym.make_vec(spec, count, **arguments))
@@ -73,7 +74,7 @@ def normalized(envs: VecEnv, normalize: bool | Settings, gamma: float | None = N
     given = {} if normalize is True else normalize
     refuse_unknown_keys(given, inspect.signature(VecNormalize).parameters.keys() - {"venv"}, "normalize setting")
     check_arguments(VecNormalize, given)
-    discount = {} if gamma is None else {"gamma": gamma}
+    discount: Settings = {} if gamma is None else {"gamma": gamma}
     scaled = {} if given.keys() & {"norm_obs", "norm_obs_keys"} else _scalable(envs.observation_space)
     return VecNormalize(envs, **discount | scaled | _as_data(given))
 
@@ -99,7 +100,8 @@ def _checked_spec(env: str | Callable[..., gym.Env], settings: Settings, root: P
 
 def _wrappers(settings: Settings, root: Path) -> Iterator[Callable[[gym.Env], gym.Env]]:
     for wrapper in settings.get("wrappers", ()):
-        ((name, arguments),) = wrapper.items() if isinstance(wrapper, dict) else [(wrapper, {})]
+        named: dict[Any, Settings] = wrapper if isinstance(wrapper, dict) else {wrapper: {}}
+        ((name, arguments),) = named.items()
         kind = resolve_class(name, gym.Wrapper, root, "gymnasium.wrappers", key_in(settings, "wrappers"))
         check_arguments(kind, arguments, reserved=1)
         yield partial(kind, **_as_data(arguments))

@@ -53,7 +53,8 @@ def _load(name: Preset, env: str | None, root: Path, key: str | None, chain: int
         path = _find(os.fspath(name), root, key)
         preset, title, root = read_file(path), f"the preset {os.fspath(name)!r}", path.parent
     refuse_unknown_keys(preset, ("description", "base", "envs"), "key")
-    base, envs = preset.get("base", {}), preset.get("envs", {env: {}})
+    base = preset.get("base", {})
+    envs: dict[Any, Settings] = preset.get("envs", {env: {}})
     SETTINGS.require(key_in(preset, "envs"), envs)
     for place, settings in [(key_in(preset, "base"), base), *envs.items()]:
         SETTINGS.require(place, settings)

@@ -56,7 +56,7 @@ def _observation_wrappers(env: gym.Env) -> Iterator[gym.Wrapper]:
 
 def _numbers(attributes: dict[str, Any], depth: int = 3) -> dict[str, Any]:
     """Copies of the numbers and arrays among the attributes, and in the small objects and mappings among them."""
-    found = {}
+    found: dict[str, Any] = {}
     for name, value in attributes.items():
         if isinstance(value, Number | np.ndarray) or (
             isinstance(value, list) and all(isinstance(item, Number | np.ndarray) for item in value)

@@ -19,7 +19,7 @@ class Episode(NamedTuple):
 
 def state_values(model: Any, env: VecEnv) -> dict[str, float]:
     """The critic's value of each of A-split's states, beside its true value."""
-    found = {}
+    found: dict[str, float] = {}
     for state, value, truth in zip("ABC", _values(model, np.eye(3)), (0.5, 1.0, 0.0), strict=True):
         found |= {f"value_of_{state}": value, f"true_{state}": truth}
     return found

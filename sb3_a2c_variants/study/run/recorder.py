@@ -25,6 +25,10 @@ def stop_score(setup: Setup) -> float | None:
     return score
 
 
+def _other_threads_seconds() -> float:
+    return time.process_time() - time.thread_time()
+
+
 class Recorder(BaseCallback):
     """Evaluates the model at intervals. The time that this takes is not counted as training time.
 
@@ -65,7 +69,7 @@ class Recorder(BaseCallback):
             model.learn(self.steps - model.num_timesteps, callback, reset_num_timesteps=not model.num_timesteps)
         if not self.progress["reached"]:
             if model.num_timesteps < self.steps:
-                raise KeyboardInterrupt  # SIGTERM stopped the run, and the caller's handler let the process live
+                raise KeyboardInterrupt  # A signal stopped the run, and the caller's handler let the process live.
             self._add_point()
         del model.run_progress
 
@@ -92,11 +96,13 @@ class Recorder(BaseCallback):
         progress, now = self.progress, time.perf_counter()
         progress["seconds"] += now - self._clock
         self._clock = now
-        if progress["updates"] == self.model._n_updates:
+        model: Any = self.model
+        log, logged = model.logger.name_to_value, progress["logged"]
+        updates = log.get("train/n_updates", progress["updates"]) if self.setup.is_stock else model.learner.n_updates
+        if progress["updates"] == updates:
             return False
-        progress["updates"] = self.model._n_updates
+        progress["updates"] = updates
         # One update's losses are noisy, so each point has their mean since the point before.
-        log, logged = self.model.logger.name_to_value, progress["logged"]
         for name, (key, sign) in LOGGED.items():
             if key in log:
                 total, count = logged.get(name, (0.0, 0))
@@ -107,7 +113,10 @@ class Recorder(BaseCallback):
         progress, steps = self.progress, self._steps()
         point = {"steps": steps, "seconds": progress["seconds"], "updates": self._updates()}
         point |= {name: total / count for name, (total, count) in progress["logged"].items()}
+        before = _other_threads_seconds()
         point |= evaluate(self.model, self.setup, self.seed)
+        if self.setup.settings["algorithm"] == "A3C" and steps:  # Its threads train on for a while.
+            progress["seconds"] += max(0.0, _other_threads_seconds() - before)
         every = self.setup.settings["eval"]["every"]
         reached = self.stop_score is not None and point["score"] >= self.stop_score
         progress.update(
@@ -124,4 +133,4 @@ class Recorder(BaseCallback):
         """Steps of the optimizer. PPO's own counter counts epochs."""
         model = self.model
         minibatches = math.ceil(model.n_steps * model.n_envs / model.batch_size) if isinstance(model, PPO) else 1
-        return int(model._n_updates * minibatches)
+        return int(self.progress["updates"] * minibatches)

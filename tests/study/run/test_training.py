@@ -176,6 +176,14 @@ def test_the_clock_stands_still_during_evaluation(home, monkeypatch):
     assert len(skipped) == 3 and 0 == seconds[0] < seconds[1] < seconds[2] < 1e6
 
 
+def test_what_a3cs_threads_do_during_an_evaluation_is_on_the_clock(home, monkeypatch):
+    evaluate, worked = recorder.evaluate, []
+    monkeypatch.setattr(recorder, "evaluate", lambda *arguments: (worked.append(1e6), evaluate(*arguments))[1])
+    monkeypatch.setattr(time, "process_time", lambda: time.thread_time() + sum(worked))
+    seconds = run_here(tiny_study(home, base={"algorithm": "A3C", "n_workers": 1}, seeds=1), home).curves["seconds"]
+    assert [round(each / 1e6) for each in seconds] == [0, 0, 1]
+
+
 def test_updates_and_batch_size_are_counted_for_each_algorithm(home):
     ppo = {"algorithm": "PPO", "n_steps": 10, "batch_size": 5, "n_epochs": 3, "clip_range": "lin_0.2"}
     variants = {"stock": {}, "ours": OURS, "ppo": ppo, "episodes": OURS | {"full_episodes": True, "n_envs": 4}}
