@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from gymnasium import spaces
 from stable_baselines3.common.policies import ActorCriticPolicy
 
-from sb3_a2c_variants.a3c.store import History
+from sb3_a2c_variants.a3c.history import History
 
 # To a worker
 

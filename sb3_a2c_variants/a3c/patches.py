@@ -1,6 +1,6 @@
 """Changes to a model that its workers would not see. Each is refused by name, since dropping it would be silent."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pickle import PickleBuffer
 from typing import Any
 
@@ -11,7 +11,7 @@ from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv
 
 from sb3_a2c_variants.a2c import A2CVariant
 from sb3_a2c_variants.a3c.environments import patched_methods
-from sb3_a2c_variants.a3c.store import State, state_of
+from sb3_a2c_variants.a3c.history import State
 from sb3_a2c_variants.buffer import VariantBuffer
 from sb3_a2c_variants.common.overrides import method_names, overridden
 from sb3_a2c_variants.compat.torch import has_gradient_hook, has_hook
@@ -77,9 +77,8 @@ def _patched(kind: type) -> set[str]:
 class EditWatch:
     """Notices what a callback does to the model, which during ``learn()`` only shows a version from the store."""
 
-    def __init__(self, model: A2CVariant) -> None:
-        self._model, self._structure = model, dict(self._parts(model))
-        self._buffer_names = [name for name, _ in model.policy.named_buffers()]
+    def __init__(self, model: A2CVariant, read_state: Callable[[], State]) -> None:
+        self._model, self._state, self._structure = model, read_state, dict(self._parts(model))
         self.note_values()
 
     def note_values(self) -> None:
@@ -95,9 +94,6 @@ class EditWatch:
         for name, value in self._parts(self._model):
             if name not in self._structure or self._structure[name] != value:
                 self._refuse(name)
-
-    def _state(self) -> State:
-        return state_of(self._model.learner, self._model.get_vec_normalize_env(), self._buffer_names)
 
     @staticmethod
     def _parts(model: Any) -> Iterator[tuple[str, Any]]:

@@ -13,12 +13,13 @@ from stable_baselines3.common.callbacks import BaseCallback
 
 from sb3_a2c_variants.a3c.copies import portable_policy
 from sb3_a2c_variants.a3c.environments import take_apart
+from sb3_a2c_variants.a3c.history import History, NewestOnly, serialized, shared_file
 from sb3_a2c_variants.a3c.messages import Configure, Failed, Finished, Job, Report, Stop
 from sb3_a2c_variants.a3c.patches import EditWatch, LostEdit, class_patches
 from sb3_a2c_variants.a3c.pool import HASTY_SECONDS, POLL_SECONDS, WorkerPool, give_up
 from sb3_a2c_variants.a3c.pool_env import in_training
 from sb3_a2c_variants.a3c.replay import Replay
-from sb3_a2c_variants.a3c.store import History, NewestOnly, ParameterStore, serialized, shared_file, state_of
+from sb3_a2c_variants.a3c.store import ParameterStore
 from sb3_a2c_variants.a3c.transports import Transport
 from sb3_a2c_variants.common.system import usable_cores
 from sb3_a2c_variants.common.threads import limited_threads
@@ -42,8 +43,6 @@ class Supervisor:
     :param note_progress: Tells the model that its ``num_timesteps`` has grown.
     """
 
-    store: ParameterStore
-
     def __init__(
         self,
         model: Any,
@@ -56,7 +55,8 @@ class Supervisor:
         self._model, self._pool, self._total_timesteps, self._log_interval = model, pool, total_timesteps, log_interval
         self._note_progress = note_progress
         self._replay = Replay(model, callback, log_interval, self._between_rollouts)
-        self._watch = None if self._replay.is_passive else EditWatch(model)
+        self.store = ParameterStore(pool.lock, model.learner, model.get_vec_normalize_env())
+        self._watch = None if self._replay.is_passive else EditWatch(model, self.store.state)
         self._configure = self._present_configuration()
         self._base, self._wrappers = take_apart(model.env)
         self._threads = max(1, min(th.get_num_threads(), usable_cores() // pool.size))
@@ -88,20 +88,18 @@ class Supervisor:
                     self._end(is_stopped)
 
     def _open_store(self, path: str) -> None:
-        model, pool = self._model, self._pool
-        learner, normalizer = model.learner, model.get_vec_normalize_env()
-        buffer_names = [name for name, _ in model.policy.named_buffers()]
-        size = sum(map(len, serialized(state_of(learner, normalizer, buffer_names))))
-        slots, rollouts_ahead = 2, 1 if model.full_episodes else MAX_STEPS_AHEAD // model.n_steps
-        if self._replay.listens:
+        model, pool, store, listens = self._model, self._pool, self.store, self._replay.listens
+        size, slots = sum(map(len, serialized(store.state()))), 2
+        if listens:
+            rollouts_ahead = 1 if model.full_episodes else MAX_STEPS_AHEAD // model.n_steps
             slots = max(2 * pool.size + 2, min(rollouts_ahead * pool.size, MAX_HISTORY_BYTES // size))
-        kind = History if self._replay.listens or pool.in_processes else NewestOnly
-        # An optimizer makes its state at its first step.
-        history = kind(path, slots, slot_size=8 * size + 2**17, spin_seconds=1e-4 if pool.in_processes else 0.0)
-        self.store = ParameterStore(history, pool.lock, learner, normalizer)
-        self.store.push(model.num_timesteps, with_gradients=self._watch is not None)
-        if self._replay.listens:
-            history.hold_from(model.num_timesteps)
+        # An update that is made in one piece changes the learner's arrays before it is known to succeed.
+        kind = History if listens or pool.in_processes or model.learner.needs_newest_weights else NewestOnly
+        # An optimizer makes its state at its first step, so the slots have room to spare.
+        store.history = kind(path, slots, 8 * size + 2**17, spin_seconds=1e-4 if pool.in_processes else 0.0)
+        store.push(model.num_timesteps, with_gradients=self._watch is not None)
+        if listens:
+            store.history.hold_from(model.num_timesteps)
 
     def _hand_out_jobs(self) -> None:
         pending = [] if self._pool.shares.is_whole else take_reset_arguments(self._base)

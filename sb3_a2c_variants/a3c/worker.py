@@ -120,7 +120,8 @@ class Worker:
     def _work(self, job: Job) -> None:
         self._is_in_environment = False
         self._set_up(job)
-        store = ParameterStore(job.history, self._lock, self._learner, self._normalizer)
+        store = ParameterStore(self._lock, self._learner, self._normalizer)
+        store.history = job.history
         recorder = Recorder(self._normalizer, job.first_env) if job.record else None
         callback, report_time = recorder or ConvertCallback(None), 0.0
         try:

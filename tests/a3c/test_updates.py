@@ -2,6 +2,7 @@
 
 import sys
 import threading
+from functools import partial
 
 import numpy as np
 import pytest
@@ -37,6 +38,7 @@ def normalized_pendulums():
 
 
 LARGE = {"net_arch": [512, 512], "ortho_init": False}
+NORMALIZERS = {"normalize_observations": True, "normalize_values": True}
 SAME_UPDATES = {
     "default": (cartpoles, {}),
     "torch": (cartpoles, {"engine": "torch", "ent_coef": "cosine(0.1, 0)", "learning_rate": "lin_1e-3"}),
@@ -45,6 +47,7 @@ SAME_UPDATES = {
     "gsde": (normalized_pendulums, {"use_sde": True, "gae_lambda": 0.9, "normalize_advantage": True}),
     "lstm": (cartpoles, {"policy": "MlpLstmPolicy", "policy_kwargs": {"lstm_hidden_size": 8}}),
     "large": (cartpoles, {"policy_kwargs": LARGE}),
+    "normalizers": (partial(make_vec_env, "Pendulum-v1", 2), NORMALIZERS | {"rescale_actions": True}),
     "adagrad": (cartpoles, {"policy_kwargs": {"optimizer_class": th.optim.Adagrad}}),
     "batch norm": (cartpoles, {"policy_kwargs": {"features_extractor_class": BatchNormExtractor}}),
 }
@@ -213,6 +216,16 @@ def test_state_that_is_added_to_the_learner_is_shared(callback, in_turn, monkeyp
         model.learn(300, callback, log_interval=None)
     assert set(model.learner.factors.ravel()) == {model.num_timesteps}
     assert (model.logger.name_to_value["a3c/staleness_max"] == 0) == in_turn
+
+
+@pytest.mark.parametrize("backend", ["thread", "process"])
+def test_the_policys_normalizers_pool_the_samples_of_all_workers(backend):
+    functions = [partial(Scripted, offset=offset, delay=2e-4) for offset in (0, 100)]
+    with A3C("MlpPolicy", functions, n_workers=2, backend=backend, **NORMALIZERS) as model:
+        offsets = np.repeat([0, 100], model.learn(400).env.get_attr("steps"))
+    (standardizer,) = model.policy.standardizers
+    assert standardizer.moments[:2, 0].tolist() == pytest.approx([offsets.mean(), offsets.var()])
+    assert standardizer.count == model.policy.value_net.moments[2] == len(offsets) == model.num_timesteps
 
 
 def test_a_slow_worker_holds_up_no_other():
