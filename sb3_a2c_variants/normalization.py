@@ -12,31 +12,46 @@ import numpy as np
 import torch as th
 from gymnasium import spaces
 from stable_baselines3.common.policies import BasePolicy
-from stable_baselines3.common.preprocessing import is_image_space, preprocess_obs
+from stable_baselines3.common.preprocessing import get_flattened_obs_dim, is_image_space, preprocess_obs
 from torch import nn
 
-from sb3_a2c_variants.common.spaces import Observations, parts
+from sb3_a2c_variants.common.kernels import lean_kernel
+from sb3_a2c_variants.common.spaces import COUNTING, Observations, parts, policy_input
 
 # In deviations. A number that is rarely anything but zero would otherwise swamp the others.
-CLIP = 5.0
+CLIP = 10.0
 # The targets change as the policy learns, so their statistics forget over about this many samples.
 VALUE_MEMORY = 25_600
 # float32 values far from zero are no finer than this, as a share of their mean.
 FINEST_VALUE_SCALE = 1e-4
 
 
+@lean_kernel
+def _fill_moments(rows: np.ndarray, out: np.ndarray) -> None:
+    """Add each column's mean and variance to ``out``. One that never changes gets a variance of exactly zero."""
+    for row in range(len(rows)):
+        for j in range(rows.shape[1]):
+            offset = np.float64(rows[row, j]) - rows[0, j]
+            out[0, j] += offset
+            out[1, j] += offset * offset
+    for j in range(rows.shape[1]):
+        offset = out[0, j] / len(rows)
+        out[0, j], out[1, j] = rows[0, j] + offset, max(out[1, j] / len(rows) - offset * offset, 0.0)
+
+
 def _merged(mean: Any, variance: Any, batch: np.ndarray, weight: float) -> tuple[Any, Any]:
     """The moments of a mixture in which ``batch`` has this weight."""
-    offsets = batch - batch[0].astype(np.float64)  # A number that never changes gets a variance of exactly zero.
-    offset = offsets.mean(axis=0)
-    shift = batch[0] + offset - mean
-    spread = np.square(offsets - offset).mean(axis=0)
-    return mean + weight * shift, (1 - weight) * (variance + weight * shift**2) + weight * spread
+    moments = np.zeros((2, np.size(mean)))
+    _fill_moments(np.ascontiguousarray(batch, np.float32).reshape(-1, np.size(mean)), moments)
+    batch_mean, batch_variance = moments.reshape(2, *np.shape(mean))
+    shift = batch_mean - mean
+    return mean + weight * shift, (1 - weight) * (variance + weight * shift**2) + weight * batch_variance
 
 
 class Standardizer(nn.Module):
     """
-    ``(x - mean) / deviation``, clipped, over all the observations that were learnt from.
+    ``(x - mean) / deviation``, clipped, over all the observations that were learnt from. A discrete one is
+    one-hot encoded first, so that a rare state stands out.
 
     There is no epsilon, so the units do not matter. A number that has never changed becomes zero.
     """
@@ -55,8 +70,8 @@ class Standardizer(nn.Module):
 
     def update(self, observations: np.ndarray) -> None:
         mean, variance, _ = self.moments.numpy(force=True)
-        batch, count = observations.astype(np.float32, copy=False), self.count.item() + len(observations)
-        mean, variance = _merged(mean, variance, batch.reshape(-1, *mean.shape), len(batch) / count)
+        count = self.count.item() + len(observations)
+        mean, variance = _merged(mean, variance, observations, len(observations) / count)
         scale = np.divide(1, np.sqrt(variance), out=np.zeros_like(variance), where=variance > 0)
         self.moments.copy_(th.from_numpy(np.array([mean, variance, scale])))
         self.count.fill_(count)
@@ -109,9 +124,13 @@ class Normalizing(BasePolicy):
     standardized_keys: list[str | None]
 
     def add_normalizers(self, observations: bool, values: bool, actions: bool) -> None:
-        boxes = {key: part for key, part in parts(self.observation_space).items() if observations and is_vector(part)}
-        self.standardized_keys = list(boxes)
-        self.standardizers = nn.ModuleList(Standardizer(box.shape) for box in boxes.values())
+        shapes = {
+            key: (int(get_flattened_obs_dim(part)),) if isinstance(part, COUNTING) else part.shape
+            for key, part in parts(self.observation_space).items()
+            if observations and not is_image_space(part)  # SB3 brings pixels between 0 and 1.
+        }
+        self.standardized_keys = list(shapes)
+        self.standardizers = nn.ModuleList(map(Standardizer, shapes.values()))
         if values:
             self.value_net: nn.Linear = PopArt(self.value_net)
         # A buffer, so that these weights cannot be loaded into a policy that would read their actions otherwise.
@@ -119,14 +138,10 @@ class Normalizing(BasePolicy):
         self.register_buffer("action_bounds", None if box is None else th.tensor(np.array([box.low, box.high])))
 
     def extract_features(self, obs: Any, features_extractor: nn.Module) -> th.Tensor:  # type: ignore[override]
-        return features_extractor(self.standardized(preprocess_obs(obs, self.observation_space, self.normalize_images)))
-
-    def standardized(self, observations: Any) -> Any:
+        inputs: Any = preprocess_obs(obs, self.observation_space, self.normalize_images)
         for key, standardizer in standardizers_of(self).items():
-            if key is None:
-                return standardizer(observations)
-            observations = {**observations, key: standardizer(observations[key].float())}
-        return observations
+            inputs = standardizer(inputs) if key is None else {**inputs, key: standardizer(inputs[key])}
+        return features_extractor(inputs)
 
     @property
     def squash_output(self) -> bool:
@@ -153,11 +168,6 @@ def _empty_policy(policy_class: type) -> Any:
     return object.__new__(normalizing(policy_class))
 
 
-def is_vector(space: spaces.Space) -> bool:
-    """SB3 itself scales images and one-hot encodes discrete parts."""
-    return isinstance(space, spaces.Box) and not is_image_space(space)
-
-
 def standardizers_of(policy: BasePolicy) -> dict[str | None, Any]:
     """By the key of the part of the observation that each reads."""
     if not isinstance(policy, Normalizing):
@@ -171,4 +181,7 @@ def rescales_actions(policy: BasePolicy) -> bool:
 
 def update_standardizers(policy: BasePolicy, observations: Observations) -> None:
     for key, standardizer in standardizers_of(policy).items():
-        standardizer.update(observations if key is None else observations[key])
+        space, rows = parts(policy.observation_space)[key], observations if key is None else observations[key]
+        if isinstance(space, COUNTING):
+            rows = preprocess_obs(th.as_tensor(policy_input(rows, space)), space).numpy()  # type: ignore[union-attr]
+        standardizer.update(rows)

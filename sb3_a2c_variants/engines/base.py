@@ -16,6 +16,7 @@ from sb3_a2c_variants.engines.distributions import Distribution, Head
 from sb3_a2c_variants.engines.fused_optimizer import FusedOptimizer, why_not_fused
 from sb3_a2c_variants.engines.noise import Noise
 from sb3_a2c_variants.engines.optimizer import Optimizer, TorchOptimizer
+from sb3_a2c_variants.engines.towers import Tower
 from sb3_a2c_variants.engines.watch import Watch
 
 # The policy's methods that an engine does the work of.
@@ -139,6 +140,10 @@ class NetworkEngine(Engine):
 
     @abstractmethod
     def _forward_for_training(self, batch: Batch) -> NetworkOutputs: ...
+
+    @abstractmethod
+    def towers(self, actor_observations: Observations, critic_observations: Observations) -> tuple[Tower, Tower]:
+        """The actor and the critic, each on its batch. Only for a policy that passes ``why_not_towers``."""
 
     def reset_noise(self, n_envs: int, noise: Noise) -> None:
         self.distribution.reset_noise(self.log_std(), n_envs, noise)  # type: ignore[arg-type]

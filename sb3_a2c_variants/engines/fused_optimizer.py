@@ -104,6 +104,9 @@ class FusedOptimizer(Optimizer):
             if parameter.grad is not None:
                 parameter.grad = view.copy_(parameter.grad.to_dense())
 
+    def gradient_norm(self) -> float:
+        return math.sqrt(self.gradients @ self.gradients)
+
     def show_gradients(self) -> None:
         """Make ``gradients`` each parameter's ``.grad``, which a user's own backward pass may have replaced."""
         for parameter, view in zip(self.parameters, self._gradient_views, strict=False):

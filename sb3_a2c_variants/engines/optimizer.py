@@ -30,6 +30,9 @@ class Optimizer(ABC):
     def set_critic_parameters(self, parameters: set[th.Tensor]) -> None:
         """Name the weights that take ``critic_learning_rate``."""
 
+    def gradient_norm(self) -> float:
+        return float(th.nn.utils.get_total_norm([each.grad for each in self.parameters if each.grad is not None]))
+
     def gather_gradients(self) -> None:  # noqa: B027
         """Take note of the gradients that autograd has left in the parameters."""
 

@@ -70,7 +70,7 @@ def _choose(policy: ActorCriticPolicy, wanted: str, masking: bool) -> tuple[Call
     """A function that builds the engine and, if ``"auto"`` did not choose Numba, the reason."""
     recurrent = isinstance(policy, RecurrentActorCriticPolicy)
     distribution = distribution_of(policy)
-    custom = _why_custom(policy, recurrent) if distribution else "it has its own action distribution"
+    custom = why_custom(policy)
     reason = None if wanted == "torch" else why_not_numba(policy) or custom
     if wanted == "numba" and reason:
         raise ValueError(f"engine='numba' cannot run this policy: {reason}. Use engine='auto' or engine='torch'.")
@@ -86,7 +86,11 @@ def _choose(policy: ActorCriticPolicy, wanted: str, masking: bool) -> tuple[Call
     return partial(RecurrentEngine if recurrent else TorchEngine, policy, distribution), reason
 
 
-def _why_custom(policy: ActorCriticPolicy, recurrent: bool) -> str | None:
+def why_custom(policy: ActorCriticPolicy) -> str | None:
+    """What is not SB3's on the policy's way from its networks to an action."""
+    if distribution_of(policy) is None:
+        return "it has its own action distribution"
+    recurrent = isinstance(policy, RecurrentActorCriticPolicy)
     stock = RecurrentActorCriticPolicy if recurrent else ActorCriticPolicy
     if name := overridden(policy, stock, *BYPASSED, *(BYPASSED_IF_RECURRENT if recurrent else ())):
         return f"it has its own {name}()"

@@ -13,19 +13,33 @@ from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_a2c_variants import schedules
 from sb3_a2c_variants.buffer import VariantBuffer
+from sb3_a2c_variants.engines.selector import why_custom
 from sb3_a2c_variants.envs.statistics import normalizers
 from sb3_a2c_variants.training.entropy import highest_entropy, initial_coefficient
+from sb3_a2c_variants.training.natural_gradient import why_not_natural
 from sb3_a2c_variants.training.settings import Settings
 
 # The variants that need more of a rollout than stock's loop and buffer keep.
 IN_THE_ROLLOUT = ("stop_gradient", "vtrace", "full_episodes", "use_masking")
 # Those that stock's train() knows nothing of.
-IN_THE_UPDATE = ("baseline", "critic_learning_rate", "normalize_observations", "normalize_values", *IN_THE_ROLLOUT)
+IN_THE_UPDATE = (
+    "baseline",
+    "critic_learning_rate",
+    "natural_gradient",
+    "normalize_observations",
+    "normalize_values",
+    *IN_THE_ROLLOUT,
+)
 
 
 def refuse_conflicts(settings: Settings, policy: ActorCriticPolicy, env: VecEnv | None, buffer: Any) -> None:
     reason = _horizon(settings) or _entropy(settings, policy) or _masking(settings, policy, env) or _lstm(policy)
-    if reason := reason or _normalized_twice(settings, env) or _buffer(settings, policy, buffer):
+    if (
+        reason := reason
+        or _natural_gradient(settings, policy)
+        or _normalized_twice(settings, env)
+        or _buffer(settings, policy, buffer)
+    ):
         raise ValueError(reason)
 
 
@@ -91,6 +105,18 @@ def _masking(settings: Settings, policy: ActorCriticPolicy, env: VecEnv | None) 
         return "use_masking=True needs Discrete, MultiDiscrete or MultiBinary actions, not a Box."
     if env is not None and not is_masking_supported(env):
         return "use_masking=True needs an action_masks() method. Add one, or wrap in sb3_contrib's ActionMasker."
+    return None
+
+
+def _natural_gradient(settings: Settings, policy: ActorCriticPolicy) -> str | None:
+    if not settings.natural_gradient:
+        if settings.switched_on(["target_kl"]):
+            warnings.warn("target_kl has no effect unless natural_gradient=True.", stacklevel=1)
+        return None
+    if settings.critic_learning_rate is not None:
+        return "natural_gradient=True finds the size of the critic's step by itself. Leave out critic_learning_rate."
+    if reason := why_not_natural(policy) or why_custom(policy):
+        return f"natural_gradient=True cannot train this policy: {reason}. Set natural_gradient=False."
     return None
 
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
@@ -10,7 +10,7 @@ import numpy as np
 from gymnasium import spaces
 from stable_baselines3.common.utils import update_learning_rate
 
-from sb3_a2c_variants.buffer import VariantBuffer, as_float32, ones
+from sb3_a2c_variants.buffer import Batch, VariantBuffer, as_float32, ones
 from sb3_a2c_variants.common.errors import Divergence
 from sb3_a2c_variants.engines import EngineSelector
 from sb3_a2c_variants.engines.optimizer import interrupts_deferred
@@ -18,6 +18,7 @@ from sb3_a2c_variants.normalization import rescales_actions, update_standardizer
 from sb3_a2c_variants.objective import fill_loss_derivatives, through_targets
 from sb3_a2c_variants.training.conflicts import refuse_own_rollout, unhonoured_by_own_update
 from sb3_a2c_variants.training.entropy import EntropyTuner, auto_target, initial_coefficient
+from sb3_a2c_variants.training.natural_gradient import NaturalGradient
 from sb3_a2c_variants.training.scale_hint import SAMPLES, ScaleHint
 from sb3_a2c_variants.training.settings import Progress, Settings
 
@@ -30,9 +31,9 @@ class Gradient:
     """
     What is known of a gradient that waits in the engine's optimizer.
 
-    :param samples: How many were in the loss.
-    :param masks: Their action masks.
+    :param counted: Which of the batch's samples are in the loss. There are ``samples`` of them.
     :param derivatives: The loss's, by each sample's log-probability, entropy and value: ``(3, steps, envs)``.
+    :param value_errors: For the natural gradient: how far the loss would have each value move.
     """
 
     policy_loss: float
@@ -40,9 +41,11 @@ class Gradient:
     value_loss: float
     explained_variance: float
     ent_coef: float
+    batch: Batch
+    counted: np.ndarray
     samples: int
-    masks: np.ndarray | None
     derivatives: np.ndarray
+    value_errors: Any = None
 
 
 class Learner:
@@ -59,6 +62,7 @@ class Learner:
         self.n_updates = 0
         self.mean_batch_size: float | None = None
         self.tuner = _new_tuner(settings)
+        self._natural_gradient = NaturalGradient()
         self._was_called = False
         self._scale_hint = ScaleHint()
 
@@ -72,7 +76,8 @@ class Learner:
         return {
             "n_updates": self.n_updates,
             "mean_batch_size": self.mean_batch_size,
-            "tuner": self.tuner and asdict(self.tuner),
+            "tuner": self.tuner and vars(self.tuner).copy(),
+            "natural_gradient": self._natural_gradient.state_dict() if self.settings.natural_gradient else None,
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -80,11 +85,14 @@ class Learner:
         self.n_updates, self.mean_batch_size = state["n_updates"], state["mean_batch_size"]
         if self.tuner and state["tuner"]:
             self.tuner = EntropyTuner(**state["tuner"])
+        if state["natural_gradient"]:
+            self._natural_gradient.load_state_dict(state["natural_gradient"])
 
     @property
     def needs_newest_weights(self) -> bool:
         """Whether an update must be made in one piece, and not as a gradient that is applied to later weights."""
-        return bool(self.settings.normalize_observations or self.settings.normalize_values)
+        settings = self.settings
+        return bool(settings.natural_gradient or settings.normalize_observations or settings.normalize_values)
 
     def schedule_learning_rate(self, progress: Progress) -> None:
         rate = progress.value("learning_rate", self.settings.learning_rate)
@@ -94,7 +102,7 @@ class Learner:
         """Learn from the rollout in ``buffer``. Return the figures to log."""
         self._was_called = True
         if self.needs_newest_weights:
-            with interrupts_deferred():  # Ctrl-C must not fall between the statistics and the weights.
+            with interrupts_deferred():  # Ctrl-C must not leave it half made.
                 return self.apply(self.gradient(buffer, progress, vtrace), progress)
         return self.apply(self.gradient(buffer, progress, vtrace), progress)
 
@@ -144,17 +152,17 @@ class Learner:
         elif vtrace:
             d_values = np.concatenate([d_values, np.zeros(len(values) - size, np.float32)])
         backward(derivatives[0], derivatives[1], _flat(d_values, unit))
-        masks = batch.masks if batch.masks is None or samples == size else batch.masks[counted]
-        return Gradient(*losses, ent_coef, samples, masks, derivatives.reshape(3, -1, buffer.n_envs))
+        gradient = Gradient(*losses, ent_coef, batch, counted, samples, derivatives.reshape(3, -1, buffer.n_envs))
+        if settings.natural_gradient:
+            gradient.value_errors = d_values * (-divisor / (2 * settings.vf_coef) if settings.vf_coef else 0.0)
+        return gradient
 
     def apply(self, gradient: Gradient, progress: Progress) -> dict[str, float]:
-        """Take the step, at the optimizer's own learning rate as in stock. A fault leaves everything as it was."""
+        """Take the step. A gradient that is not finite leaves the weights as they were."""
         settings, engine = self.settings, self.engines.engine
-        critic_rate = settings.critic_learning_rate
-        critic_rate = None if critic_rate is None else progress.value("critic_learning_rate", critic_rate)
         shortfall = self._entropy_shortfall(gradient, progress) if self.tuner else 0.0
-        norm = engine.optimizer.step(critic_rate, float(settings.max_grad_norm))
-        if not math.isfinite(norm):
+        figures = (self._natural_step if settings.natural_gradient else self._optimizer_step)(gradient, progress)
+        if not math.isfinite(figures["train/grad_norm"]):
             raise self._divergence(gradient, progress)
 
         self.n_updates += 1
@@ -164,8 +172,7 @@ class Learner:
             mean = self.mean_batch_size or gradient.samples
             self.mean_batch_size = mean + BATCH_SIZE_SMOOTHING * (gradient.samples - mean)
 
-        figures = {
-            "train/learning_rate": engine.policy.optimizer.param_groups[0]["lr"],
+        figures |= {
             "train/n_updates": self.n_updates,
             "train/explained_variance": gradient.explained_variance,
             "train/entropy_loss": -gradient.entropy,
@@ -173,11 +180,24 @@ class Learner:
             "train/value_loss": gradient.value_loss,
             "train/entropy": gradient.entropy,
             "train/ent_coef": gradient.ent_coef,
-            "train/grad_norm": norm,
         }
         if (log_std := engine.log_std()) is not None:
             figures["train/std"] = float(np.add.reduce(np.exp(log_std), None)) / log_std.size
         return figures
+
+    def _optimizer_step(self, gradient: Gradient, progress: Progress) -> dict[str, float]:
+        """At the optimizer's own learning rate, as in stock."""
+        optimizer, critic_rate = self.engines.engine.optimizer, self.settings.critic_learning_rate
+        critic_rate = None if critic_rate is None else progress.value("critic_learning_rate", critic_rate)
+        norm = optimizer.step(critic_rate, float(self.settings.max_grad_norm))
+        return {"train/grad_norm": norm, "train/learning_rate": optimizer.stock.param_groups[0]["lr"]}
+
+    def _natural_step(self, gradient: Gradient, progress: Progress) -> dict[str, float]:
+        engine: Any = self.engines.engine
+        target_kl, kl = progress.value("target_kl", self.settings.target_kl), 0.0
+        if math.isfinite(norm := engine.optimizer.gradient_norm()):
+            kl = self._natural_gradient.step(engine, gradient.batch, gradient.counted, gradient.value_errors, target_kl)
+        return {"train/grad_norm": norm, "train/target_kl": target_kl, "train/kl": kl}
 
     def run_own_train(self, train: Callable[[], None], honours: Iterable[str]) -> None:
         """Call a subclass's ``train()``, and refuse it if it changes the weights without the variants that are on."""
@@ -204,7 +224,8 @@ class Learner:
         space, target = self.engines.policy.action_space, self.settings.target_entropy
         if rescales_actions(self.engines.policy):
             space = _unit_box(space.shape)
-        nats = auto_target(space, gradient.masks) if target == "auto" else progress.value("target_entropy", target)
+        masks = None if gradient.batch.masks is None else gradient.batch.masks[gradient.counted]
+        nats = auto_target(space, masks) if target == "auto" else progress.value("target_entropy", target)
         return (nats - gradient.entropy) / math.prod(space.shape or ())
 
     def _divergence(self, gradient: Gradient, progress: Progress) -> Divergence:

@@ -4,10 +4,10 @@ import warnings
 
 import numpy as np
 from gymnasium import spaces
+from stable_baselines3.common.preprocessing import is_image_space
 
 from sb3_a2c_variants.buffer import VariantBuffer
 from sb3_a2c_variants.common.spaces import parts
-from sb3_a2c_variants.normalization import is_vector
 from sb3_a2c_variants.training.settings import Settings
 
 # How many samples are looked at. With fewer, numbers may be small by chance.
@@ -32,7 +32,7 @@ class ScaleHint:
         self.samples_left -= rewards.size
         seen = {"rewards": [rewards], "observations": [], "actions": []}
         for key, part in parts(buffer.observation_space).items():
-            if is_vector(part):
+            if isinstance(part, spaces.Box) and not is_image_space(part):
                 seen["observations"].append(buffer.observations if key is None else buffer.observations[key])
         if isinstance(box := buffer.action_space, spaces.Box) and not (settings.policy_kwargs or {}).get(
             "squash_output"

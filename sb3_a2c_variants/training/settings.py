@@ -149,6 +149,18 @@ class Settings:
         schedule_of=NOT_NEGATIVE,
     )
     use_masking: bool = argument(FLAG, "Take only the actions that the environment's ``action_masks()`` allows.", False)
+    natural_gradient: bool = argument(
+        FLAG,
+        "Step along the Kronecker-factored natural gradient (ACKTR) in place of the optimizer. ``target_kl`` then "
+        "does the job of ``learning_rate`` and ``max_grad_norm``.",
+        False,
+    )
+    target_kl: ScheduleLike = argument(
+        NOT_NEGATIVE,
+        "How much each natural-gradient step changes the policy, as a KL divergence in nats: a number or a schedule.",
+        "linear(0.0015, 0)",
+        schedule_of=NOT_NEGATIVE,
+    )
     normalize_observations: bool = argument(
         FLAG,
         "The policy keeps the running mean and deviation of its observations, so it takes raw ones wherever it goes.",

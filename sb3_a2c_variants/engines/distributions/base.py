@@ -48,6 +48,10 @@ class Distribution(ABC):
     ) -> tuple[np.ndarray, np.ndarray, Backward]:
         """The log-probabilities of ``actions`` (a flat row for each sample), the entropies and the backward pass."""
 
+    @abstractmethod
+    def kl(self, old: Head, new: Head, masks: np.ndarray | None) -> float:
+        """The mean over the samples of KL(old || new), in float64."""
+
     def sample_for_predict(self, head: Head, masks: np.ndarray | None) -> np.ndarray:
         """Actions from the source of randomness that stock's ``predict`` has."""
         return self.sample(head, masks, TorchNoise())[0]

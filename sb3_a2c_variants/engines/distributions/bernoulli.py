@@ -41,6 +41,11 @@ class Bernoulli(Distribution):
 
         return -(log_totals + sizes * is_unlikely).sum(axis=1), (log_totals + sizes * unlikely).sum(axis=1), backward
 
+    def kl(self, old: Head, new: Head, masks: np.ndarray | None) -> float:
+        before, after = (_masked(head.outputs, masks).astype(np.float64) for head in (old, new))
+        ones = 0.5 + 0.5 * np.tanh(before / 2)
+        return float((ones * (before - after) + np.logaddexp(0, after) - np.logaddexp(0, before)).sum()) / len(before)
+
 
 def _masked(logits: np.ndarray, masks: np.ndarray | None) -> np.ndarray:
     return logits if masks is None else np.where(masks[:, 0::2], np.where(masks[:, 1::2], logits, -CERTAIN), CERTAIN)

@@ -48,6 +48,17 @@ class Categorical(Distribution):
 
         return terms[0], terms[1], backward
 
+    def kl(self, old: Head, new: Head, masks: np.ndarray | None) -> float:
+        """With d the change of the logits, it is log E[exp(d)] - E[d] under the old policy."""
+        starts, sizes = self._bounds[:-1], np.diff(self._bounds)
+        logits = old.outputs.astype(np.float64)
+        changes = new.outputs - logits
+        if masks is not None:
+            logits, changes = np.where(masks, logits, -np.inf), changes * masks
+        odds = np.exp(logits - np.maximum.reduceat(logits, starts, axis=1).repeat(sizes, axis=1))
+        totals, tilted, shifts = np.add.reduceat([odds, odds * np.exp(changes), odds * changes], starts, axis=2)
+        return float((np.log(tilted / totals) - shifts / totals).sum()) / len(logits)
+
 
 @lean_subkernel
 def _softmax(

@@ -38,6 +38,11 @@ class Gaussian(Distribution):
         terms = _terms(means, stds, actions)
         return terms[0], terms[1], lambda *d_terms: _backward(means, stds, actions, *d_terms)
 
+    def kl(self, old: Head, new: Head, masks: np.ndarray | None) -> float:
+        widening = new.log_std.astype(np.float64) - old.log_std
+        shifts = np.square(new.outputs.astype(np.float64) - old.outputs).mean(axis=0) * np.exp(-2.0 * new.log_std)
+        return float((widening + (np.expm1(-2 * widening) + shifts) / 2).sum())
+
 
 class StateDependent(Gaussian):
     """

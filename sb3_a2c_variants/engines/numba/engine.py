@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 from stable_baselines3.common.policies import ActorCriticPolicy, MultiInputActorCriticPolicy
-from stable_baselines3.common.torch_layers import CombinedExtractor, FlattenExtractor, MlpExtractor
+from stable_baselines3.common.torch_layers import CombinedExtractor, FlattenExtractor
 from torch import nn
 
 from sb3_a2c_variants.buffer import Batch, Memory
@@ -20,6 +20,7 @@ from sb3_a2c_variants.engines.fused_optimizer import FusedOptimizer, why_not_fus
 from sb3_a2c_variants.engines.numba.activations import IDENTITY, activation_code, has_settings
 from sb3_a2c_variants.engines.numba.features import feature_encoder
 from sb3_a2c_variants.engines.numba.mlp import ActingPass, Mlp
+from sb3_a2c_variants.engines.towers import Tower, towers_of, why_not_towers
 from sb3_a2c_variants.normalization import PopArt, normalizing
 
 POLICIES = (ActorCriticPolicy, MultiInputActorCriticPolicy)
@@ -39,7 +40,7 @@ class NumbaEngine(NetworkEngine):
     def __init__(self, policy: ActorCriticPolicy, distribution: Distribution) -> None:
         super().__init__(policy, distribution)
         self._features = feature_encoder(policy)
-        actor, critic = _towers(policy)
+        actor, critic = towers_of(policy)
         self._actor_net, self._critic_net = Mlp(_layers(actor), self.optimizer), Mlp(_layers(critic), self.optimizer)
         self.optimizer.set_critic_parameters({parameter for module in critic for parameter in module.parameters()})
         self._adjustable_activations = [module for module in actor + critic if has_settings(module)]
@@ -63,6 +64,14 @@ class NumbaEngine(NetworkEngine):
 
     def values(self, observations: Observations, memory: Memory) -> np.ndarray:
         return self._true_values(self._critic_net.forward(self._features(observations))[0].ravel())
+
+    def towers(self, actor_observations: Observations, critic_observations: Observations) -> tuple[Tower, Tower]:
+        actor, critic = towers_of(self.policy)
+        features = self._features(actor_observations)
+        critic_features = features if critic_observations is actor_observations else self._features(critic_observations)
+        return _CompiledTower(actor, features, self._actor_net), _CompiledTower(
+            critic, critic_features, self._critic_net
+        )
 
     def _true_values(self, outputs: np.ndarray) -> np.ndarray:
         if self._pop_art is None:
@@ -107,6 +116,16 @@ class NumbaEngine(NetworkEngine):
         return head, self._true_values(values.ravel()), backward
 
 
+class _CompiledTower(Tower):
+    def __init__(self, modules: list[Any], features: np.ndarray, network: Mlp) -> None:
+        super().__init__(modules, features)
+        self._network = network
+
+    def forward(self) -> tuple[list[np.ndarray], list[np.ndarray], np.ndarray]:
+        outputs, (units, slopes) = self._network.forward(self.features)
+        return self._network.by_layer(units), self._network.by_layer(slopes), outputs
+
+
 def why_not_numba(policy: ActorCriticPolicy) -> str | None:
     """What the Numba engine could not honour in ``policy``, if anything. Only what is known is let through."""
     if not COMPILES:
@@ -118,27 +137,7 @@ def why_not_numba(policy: ActorCriticPolicy) -> str | None:
     for extractor in (policy.features_extractor, policy.pi_features_extractor, policy.vf_features_extractor):
         if others := [type(part).__name__ for part in extractor.modules() if type(part) not in EXTRACTOR_PARTS]:
             return f"its features extractor uses {others[0]}"
-    return _why_not_towers(policy) or _why_not_untouched(policy) or why_not_fused(policy)
-
-
-def _why_not_towers(policy: ActorCriticPolicy) -> str | None:
-    extractor = policy.mlp_extractor
-    if type(extractor) is not MlpExtractor or {type(extractor.policy_net), type(extractor.value_net)} != {
-        nn.Sequential
-    }:
-        return "its mlp_extractor is not SB3's"
-    weights = [policy.log_std] if hasattr(policy, "log_std") else []
-    for tower in _towers(policy):
-        for index, module in enumerate(tower):
-            is_linear = (
-                type(module) in (nn.Linear, PopArt) and getattr(module.bias, "shape", None) == module.weight.shape[:1]
-            )
-            if (activation_code(module) is None or index == len(tower) - 1) if index % 2 else not is_linear:
-                return f"it has the layer {module} where a Linear with a bias or a supported activation belongs"
-            weights += module.parameters()
-    if sorted(map(id, weights)) != sorted(map(id, policy.parameters())):
-        return "it has parameters that are shared between layers, or that belong to none"
-    return None
+    return why_not_towers(policy) or _why_not_untouched(policy) or why_not_fused(policy)
 
 
 def _why_not_untouched(policy: ActorCriticPolicy) -> str | None:
@@ -155,11 +154,6 @@ def _why_not_untouched(policy: ActorCriticPolicy) -> str | None:
         if has_gradient_hook(parameter):
             return f"{name} has a hook"
     return None
-
-
-def _towers(policy: ActorCriticPolicy) -> tuple[list[Any], list[Any]]:
-    extractor = policy.mlp_extractor
-    return [*extractor.policy_net, policy.action_net], [*extractor.value_net, policy.value_net]
 
 
 def _layers(tower: list[Any]) -> list[tuple[nn.Linear, Any]]:

@@ -27,7 +27,7 @@ def feature_encoder(policy: ActorCriticPolicy) -> Encoder:
 
 def _encoder(space: spaces.Space, normalize_images: bool, standardizer: Standardizer | None) -> Encoder:
     if standardizer is not None:
-        return partial(_standardized, standardizer)
+        return partial(_standardized, standardizer, _encoder(space, normalize_images, None))
     if isinstance(space, COUNTING):
         bounds, starts = choice_bounds(space), np.array(space.start, INT64).ravel()
 
@@ -56,8 +56,8 @@ def _set_ones(indices: np.ndarray, starts: np.ndarray, bounds: np.ndarray, featu
     return True
 
 
-def _standardized(standardizer: Standardizer, observations: np.ndarray) -> np.ndarray:
-    raw = _flat(observations)
+def _standardized(standardizer: Standardizer, encode: Encoder, observations: np.ndarray) -> np.ndarray:
+    raw = encode(observations)
     features = np.empty_like(raw)
     _standardize(raw, standardizer.moments.numpy().reshape(3, -1), CLIP, features)
     return features

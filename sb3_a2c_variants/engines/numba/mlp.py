@@ -1,6 +1,7 @@
 """A stack of linear layers whose weights and gradients live in flat arrays: its forward and backward pass."""
 
 from functools import partial
+from itertools import pairwise
 
 import numpy as np
 from torch import nn
@@ -45,6 +46,12 @@ class Mlp:
             return inputs
         rows = len(inputs)
         return hidden[0, rows * (self.hidden_units - self._latent_dim) : rows * self.hidden_units].reshape(rows, -1)
+
+    def by_layer(self, hidden_row: np.ndarray) -> list[np.ndarray]:
+        """The units or the slopes from ``forward``, as a ``(rows, units)`` array for each hidden layer."""
+        rows = len(hidden_row) // (self.hidden_units or 1)
+        edges = (rows * self.layers[:, UNITS]).tolist()
+        return [hidden_row[start:stop].reshape(rows, -1) for start, stop in pairwise(edges)]
 
     def backward(self, inputs: np.ndarray, hidden: np.ndarray, d_outputs: np.ndarray) -> None:
         """Write the gradient of every layer. This uses up ``hidden``."""

@@ -14,6 +14,7 @@ from sb3_a2c_variants.engines.base import Engine, Evaluation, NetworkEngine, Net
 from sb3_a2c_variants.engines.distributions import Distribution, Head
 from sb3_a2c_variants.engines.noise import Noise
 from sb3_a2c_variants.engines.torch.nature_cnn import NatureFeatures, has_plain_nature_cnn
+from sb3_a2c_variants.engines.towers import Tower, towers_of
 
 
 def to_array(tensor: th.Tensor) -> np.ndarray:
@@ -83,6 +84,14 @@ class TorchEngine(AutogradEngine, NetworkEngine):
         with th.no_grad():
             return to_array(self._networks(*self._features(self._inputs(observations)))[2]).ravel()
 
+    @th.no_grad()
+    def towers(self, actor_observations: Observations, critic_observations: Observations) -> tuple[Tower, Tower]:
+        actor, critic = towers_of(self.policy)
+        return (
+            _TorchTower(actor, to_array(self._features(self._inputs(actor_observations))[0])),
+            _TorchTower(critic, to_array(self._features(self._inputs(critic_observations))[1])),
+        )
+
     def _forward(self, observations: Observations, memory: Memory) -> tuple[Head, np.ndarray, Memory]:
         with th.no_grad():
             outputs, latent, values = self._networks(*self._features(self._inputs(observations)))
@@ -132,6 +141,23 @@ class TorchEngine(AutogradEngine, NetworkEngine):
 
     def _head(self, outputs: th.Tensor, latent: th.Tensor) -> Head:
         return Head(to_array(outputs), to_array(latent) if self.distribution.uses_latent else None, self.log_std())
+
+
+class _TorchTower(Tower):
+    def __init__(self, modules: list[Any], features: np.ndarray) -> None:
+        super().__init__(modules, features)
+        self._activations = modules[1::2]
+
+    @th.enable_grad()
+    def forward(self) -> tuple[list[np.ndarray], list[np.ndarray], np.ndarray]:
+        *hidden, last = self.layers
+        x, units, slopes = last.weight.new_tensor(self.features), [], []
+        for layer, activation in zip(hidden, self._activations, strict=True):
+            sums = layer(x)
+            x = activation(sums.clone())  # An activation may work in place.
+            units.append(to_array(x))
+            slopes.append(to_array(th.autograd.grad(x.sum(), sums)[0]))
+        return units, slopes, to_array(th.nn.functional.linear(x, last.weight, last.bias))
 
 
 class CustomPolicyEngine(AutogradEngine):

@@ -13,7 +13,7 @@ from sb3_a2c_variants.common.kernels import lean_kernel
 from sb3_a2c_variants.common.overrides import overridden
 from sb3_a2c_variants.common.spaces import parts
 from sb3_a2c_variants.compat.torch import has_global_hook, has_hook
-from sb3_a2c_variants.normalization import Normalizing
+from sb3_a2c_variants.normalization import standardizers_of
 
 LAYERS = [nn.Conv2d, nn.ReLU] * 3 + [nn.Flatten, nn.Linear, nn.ReLU]
 # A piece this small stays in the processor's cache, and its memory is used again by the next.
@@ -61,15 +61,16 @@ class NatureFeatures:
     def __call__(self, inputs: Any) -> th.Tensor:
         if None in self._cnns:
             return _features(self._cnns[None], inputs)
-        if isinstance(self._policy, Normalizing):
-            inputs = self._policy.standardized(inputs)
         features = [
-            _features(extractor, inputs[key])
-            if key in self._cnns
-            else extractor(preprocess_obs(inputs[key], self._policy.observation_space[key]))
+            _features(extractor, inputs[key]) if key in self._cnns else extractor(self._preprocessed(key, inputs[key]))
             for key, extractor in self._policy.features_extractor.extractors.items()
         ]
         return th.cat(features, dim=1)
+
+    def _preprocessed(self, key: str, observations: th.Tensor) -> Any:
+        inputs = preprocess_obs(observations, self._policy.observation_space[key])
+        standardizer = standardizers_of(self._policy).get(key)
+        return inputs if standardizer is None else standardizer(inputs)
 
 
 def _features(extractor: NatureCNN, pixels: th.Tensor) -> th.Tensor:
