@@ -40,7 +40,7 @@ from sb3_a2c_variants.schedules import ScheduleLike, as_schedule
 from sb3_a2c_variants.training import building, logs
 from sb3_a2c_variants.training.callbacks import Locals, evaluations_in, listens
 from sb3_a2c_variants.training.collector import Collector, Phase
-from sb3_a2c_variants.training.conflicts import refuse_conflicts
+from sb3_a2c_variants.training.conflicts import refuse_conflicts, refuse_normalizing_twice
 from sb3_a2c_variants.training.learner import Learner
 from sb3_a2c_variants.training.predictor import Predictor
 from sb3_a2c_variants.training.settings import Progress, Settings, documented
@@ -236,7 +236,9 @@ class A2CVariant(OnPolicyAlgorithm):
 
     def set_env(self, env: Any, force_reset: bool = True) -> None:
         """Train on ``env`` from now on. It needs the same spaces and size, and gets ``VecNormalize``'s statistics."""
-        super().set_env(with_statistics(self._as_vec_env(env, self.verbose), self._vec_normalize_env), force_reset)
+        env = with_statistics(self._as_vec_env(env, self.verbose), self._vec_normalize_env)
+        refuse_normalizing_twice(self.settings, env)
+        super().set_env(env, force_reset)
 
     def set_random_seed(self, seed: int | None = None) -> None:
         """Seed the global generators, the environments and the model's own stream of actions."""

@@ -109,10 +109,9 @@ class PopArt(nn.Linear):
         deviation = max(math.sqrt(variance), FINEST_VALUE_SCALE * abs(mean))
         if not 0 < deviation < math.inf:  # A target that is not finite is reported with the gradient.
             return old_deviation or 1.0
-        with th.no_grad():
-            self.weight.mul_(old_deviation / deviation)
-            self.bias.mul_(old_deviation / deviation).add_((old_mean - mean) / deviation)
-            self.moments.copy_(th.tensor([mean, deviation, count], dtype=th.float64))
+        self.weight.data.mul_(old_deviation / deviation)
+        self.bias.data.fill_((old_deviation * self.bias.item() + old_mean - mean) / deviation)
+        self.moments.copy_(th.from_numpy(np.array([mean, deviation, count])))
         return deviation
 
 

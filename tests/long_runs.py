@@ -26,6 +26,8 @@ from tests.toy_envs import IMAGE, Diary, diaries
 
 ROOT = Path(__file__).parents[1]
 SMALL = {"net_arch": [8]}
+NORMALIZERS = {"normalize_observations": True, "normalize_values": True, "rescale_actions": True}
+NATURAL = NORMALIZERS | {"natural_gradient": True}
 
 
 class At(BaseCallback):
@@ -182,6 +184,11 @@ ON_EITHER_ENGINE = {
     "Dict, VecNormalize": (
         lambda: VecNormalize(diaries(observations="dict", actions="box"), norm_obs_keys=["z"]),
         {"policy": "MultiInputPolicy"},
+    ),
+    "natural gradient": (pendulums, NATURAL),
+    "natural gradient, Dict, masks": (
+        lambda: diaries(observations="dict"),
+        NATURAL | {"policy": "MultiInputPolicy", "use_masking": True, "ent_coef": "auto", "n_steps": 2},
     ),
     "stacked frames": (lambda: VecFrameStack(VecNormalize(cartpoles()), 3), {}),
     "global generators": (GlobalDice, {}),

@@ -1,6 +1,6 @@
 """The package's own errors. Scripts written for stock catch ``ValueError``, so each of them is that too."""
 
-from typing import Any
+from typing import Any, Self
 
 
 class Key(str):
@@ -28,8 +28,6 @@ class SettingsError(ValueError):
 
     def __init__(self, message: str, key: Any = None) -> None:
         super().__init__(f"{key.place}: {message}" if isinstance(key, Key) and key.place else message)
-
-from typing import Self
 
 
 class NotFiniteError(FloatingPointError, ValueError):

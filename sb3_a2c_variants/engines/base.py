@@ -38,12 +38,14 @@ class Evaluation(NamedTuple):
 
     :param values: Those of the samples, then those of the bootstrap observations.
     :param backward: Takes the loss's derivatives by the three arrays, and leaves its gradient with the optimizer.
+    :param towers: Gives the actor and the critic as they were in this pass, if the policy is made of towers.
     """
 
     log_probs: np.ndarray
     entropies: np.ndarray
     values: np.ndarray
     backward: Callable[[np.ndarray, np.ndarray, np.ndarray], None]
+    towers: Any = None
 
 
 class Engine(ABC):
@@ -119,8 +121,13 @@ class Engine(ABC):
         return (actions if actions.dtype.kind == "f" else self.to_env(actions)), state
 
 
-NetworkOutputs = tuple[Head, np.ndarray, Callable[[np.ndarray, Any, np.ndarray], None]]
-"""The head, the values, and a backward pass from the derivatives by ``head.outputs``, ``head.log_std`` and those."""
+class NetworkOutputs(NamedTuple):
+    """:param backward: Takes the derivatives by ``head.outputs``, ``head.log_std`` and ``values``."""
+
+    head: Head
+    values: np.ndarray
+    backward: Callable[[np.ndarray, Any, np.ndarray], None]
+    towers: Callable[[], tuple[Tower, Tower]]
 
 
 class NetworkEngine(Engine):
@@ -141,10 +148,6 @@ class NetworkEngine(Engine):
     @abstractmethod
     def _forward_for_training(self, batch: Batch) -> NetworkOutputs: ...
 
-    @abstractmethod
-    def towers(self, actor_observations: Observations, critic_observations: Observations) -> tuple[Tower, Tower]:
-        """The actor and the critic, each on its batch. Only for a policy that passes ``why_not_towers``."""
-
     def reset_noise(self, n_envs: int, noise: Noise) -> None:
         self.distribution.reset_noise(self.log_std(), n_envs, noise)  # type: ignore[arg-type]
 
@@ -156,13 +159,13 @@ class NetworkEngine(Engine):
         return actions, values, log_probs, memory
 
     def evaluate(self, batch: Batch) -> Evaluation:
-        head, values, network_backward = self._forward_for_training(batch)
+        head, values, network_backward, towers = self._forward_for_training(batch)
         log_probs, entropies, head_backward = self.distribution.evaluate(head, batch.masks, batch.actions)
 
         def backward(d_log_probs: np.ndarray, d_entropies: np.ndarray, d_values: np.ndarray) -> None:
             network_backward(*head_backward(d_log_probs, d_entropies), d_values)
 
-        return Evaluation(log_probs, entropies, values, backward)
+        return Evaluation(log_probs, entropies, values, backward, towers)
 
     def predict(
         self, observations: Observations, state: Any, episode_start: Any, deterministic: bool, masks: np.ndarray | None

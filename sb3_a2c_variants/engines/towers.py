@@ -4,8 +4,7 @@ The actor and the critic as towers: linear layers with an activation between eac
 The compiled engine runs nothing else, and the natural gradient needs to see inside them.
 """
 
-from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -48,69 +47,64 @@ def why_not_towers(policy: ActorCriticPolicy) -> str | None:
     return None
 
 
-class Linearization(NamedTuple):
-    """
-    A tower's forward pass on one batch, with all that its derivatives need.
+class Pass(NamedTuple):
+    """A forward pass, a row for each sample: each hidden layer's units, their slopes, and the last layer's outputs."""
 
-    :param weights: Of each layer, without the bias.
-    :param inputs: Of each layer, a row for each sample, with a last column of ones.
-    :param slopes: The derivative of each activation.
-    :param outputs: Of the last layer. PopArt's are in standard units.
-    """
-
-    weights: list[np.ndarray]
-    inputs: list[np.ndarray]
+    units: list[np.ndarray]
     slopes: list[np.ndarray]
     outputs: np.ndarray
 
+
+class Tower:
+    """
+    One tower on the CPU, opened up at one batch. It works on the memory of torch's own parameters.
+
+    :param features: The first layer's input.
+    :param forward: The engine's way to run the tower on features. PopArt's outputs are in standard units.
+    :param done: That pass, if the engine has it already.
+    :ivar inputs: Of each layer, with a last column of ones.
+    """
+
+    def __init__(
+        self, modules: list[Any], features: np.ndarray, forward: Callable[[np.ndarray], Pass], done: Pass | None = None
+    ) -> None:
+        self.layers, self._forward = modules[::2], forward
+        self._weights = [layer.weight.detach().numpy() for layer in self.layers]
+        units, self._slopes, self.outputs = done or forward(features)
+        self.inputs = [_with_ones(each) for each in (features, *units)]
+
+    def keep_rows(self, rows: np.ndarray) -> None:
+        if not rows.all():
+            self.inputs, self._slopes = [each[rows] for each in self.inputs], [each[rows] for each in self._slopes]
+            self.outputs = self.outputs[rows]
+
     def backward(self, d_outputs: np.ndarray) -> list[np.ndarray]:
-        """From a derivative by the tower's outputs to those by each layer's."""
+        """From a derivative by the tower's outputs to those by each layer's outputs."""
         derivatives = [d_outputs]
-        for weight, slope in zip(self.weights[:0:-1], self.slopes[::-1], strict=True):
-            derivatives.append(np.dot(derivatives[-1], weight) * slope)
+        for weight, slope in zip(self._weights[:0:-1], self._slopes[::-1], strict=True):
+            derivatives.append(np.dot(derivatives[-1], weight))
+            derivatives[-1] *= slope
         return derivatives[::-1]
 
-    def gradient(self, d_outputs: np.ndarray) -> Matrices:
-        return [np.dot(d.T, inputs) for d, inputs in zip(self.backward(d_outputs), self.inputs, strict=True)]
-
     def effect_of(self, step: Matrices) -> np.ndarray:
-        """How a step changes the outputs, to first order: a Jacobian-vector product."""
+        """How a step would change the outputs, to first order: a Jacobian-vector product."""
         change = self.inputs[0] @ step[0].T
-        for index, slope in enumerate(self.slopes, 1):
+        for index, slope in enumerate(self._slopes, 1):
             change *= slope
-            change = change @ self.weights[index].T + self.inputs[index] @ step[index].T
+            change = change @ self._weights[index].T + self.inputs[index] @ step[index].T
         return change
 
-
-class Tower(ABC):
-    """One tower on one batch of features, as an engine runs it."""
-
-    def __init__(self, modules: Sequence[Any], features: np.ndarray) -> None:
-        self.layers: Sequence[nn.Linear] = modules[::2]
-        self.features = features
-
-    @abstractmethod
-    def forward(self) -> tuple[list[np.ndarray], list[np.ndarray], np.ndarray]:
-        """With the present weights: each hidden layer's units, their slopes, and the outputs."""
-
-    def linearize(self) -> Linearization:
-        units, slopes, outputs = self.forward()
-        weights = [layer.weight.numpy(force=True) for layer in self.layers]
-        return Linearization(weights, [*map(_with_ones, (self.features, *units))], slopes, outputs)
-
     def loss_gradient(self) -> Matrices:
-        """What the engine's last backward pass has left in the layers."""
-        pairs: Any = [(layer.weight.grad, layer.bias.grad) for layer in self.layers]
-        return [np.column_stack([weight.numpy(force=True), bias.numpy(force=True)]) for weight, bias in pairs]
+        """What the engine's backward pass has left in the layers."""
+        return [np.column_stack([layer.weight.grad.numpy(), layer.bias.grad.numpy()]) for layer in self.layers]
 
-    def move(self, step: Matrices, size: float) -> None:
-        for layer, change in zip(self.layers, step, strict=True):
-            add_to(layer.weight, size * change[:, :-1])
-            add_to(layer.bias, size * change[:, -1])
+    def move(self, step: Matrices) -> None:
+        for layer, weight, change in zip(self.layers, self._weights, step, strict=True):
+            weight += change[:, :-1]
+            layer.bias.detach().numpy()[:] += change[:, -1]
 
-
-def add_to(parameter: Any, change: np.ndarray) -> None:
-    parameter.data.add_(parameter.new_tensor(change))
+    def present_outputs(self) -> np.ndarray:
+        return self._forward(self.inputs[0][:, :-1].copy()).outputs
 
 
 def _with_ones(rows: np.ndarray) -> np.ndarray:

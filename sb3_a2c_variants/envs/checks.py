@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from stable_baselines3.common.vec_env import VecEnv
 
-from sb3_a2c_variants.common.errors import Divergence, EnvironmentFault, NotFiniteError
+from sb3_a2c_variants.common.errors import EnvironmentFault, NotFiniteError
 from sb3_a2c_variants.common.kernels import FLOAT32, all_finite
 from sb3_a2c_variants.common.spaces import Observations, is_finite, numbers_in, parts
 
@@ -16,7 +16,6 @@ Step = tuple[Observations, np.ndarray, np.ndarray, Any]
 Locate = Callable[[int], str]
 """From an environment's index to words such as "environment 3 at step 120"."""
 
-REMEDY = "Correct the environment, or bound what it returns."
 
 # The modules that first take apart what an environment's step() and reset() return.
 _UNPACKERS = (
@@ -28,12 +27,6 @@ _UNPACKERS = (
     "sb3_a2c_variants.envs.guards",
     "sb3_a2c_variants.envs.stepping.dummy",
 )
-
-
-def not_finite(quantity: str, where: str, remedy: str, kind: type[NotFiniteError] = Divergence) -> NotFiniteError:
-    return kind(
-        f"The {quantity} of {where} is NaN or infinite. Training stopped before it could change the weights. {remedy}"
-    )
 
 
 def name_broken_interface(error: Exception) -> None:
@@ -65,7 +58,7 @@ def storable_part(observation: Any, key: str | None, shape: Any, dtype: Any, whe
     """:func:`fitted_part`, for a batch of this ``dtype``. Stored as an integer, a NaN would pass for a number."""
     array = fitted_part(observation, key, shape, where)
     if dtype.kind != "f" and not is_finite(array):
-        raise not_finite(_named("observation", key), where(), REMEDY, EnvironmentFault)
+        raise EnvironmentFault.of(_named("observation", key), where())
     return array
 
 
@@ -108,7 +101,7 @@ class Checks:
         return rewards
 
     def _fault(self, quantity: str, key: str | None, index: int) -> NotFiniteError:
-        return not_finite(_named(quantity, key), self.locate(index), REMEDY, EnvironmentFault)
+        return EnvironmentFault.of(_named(quantity, key), self.locate(index))
 
     def _one_each(self, name: str, array: np.ndarray) -> np.ndarray:
         if array.size != self._n_envs:

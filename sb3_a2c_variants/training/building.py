@@ -76,7 +76,11 @@ def make_policy(
 def is_faster_on_cpu(policy: ActorCriticPolicy, settings: Settings, n_envs: int) -> bool:
     """For ``device="auto"``. An extractor with weights, such as a CNN, may use each of them many times."""
     is_small = n_envs * sum(each.numel() for each in policy.parameters()) < GPU_PAYS_FROM
-    return settings.engine == "numba" or (is_small and not [*policy.features_extractor.parameters()])
+    return (
+        settings.engine == "numba"
+        or settings.natural_gradient
+        or (is_small and not [*policy.features_extractor.parameters()])
+    )
 
 
 def make_buffer(

@@ -34,13 +34,17 @@ IN_THE_UPDATE = (
 
 def refuse_conflicts(settings: Settings, policy: ActorCriticPolicy, env: VecEnv | None, buffer: Any) -> None:
     reason = _horizon(settings) or _entropy(settings, policy) or _masking(settings, policy, env) or _lstm(policy)
-    if (
-        reason := reason
-        or _natural_gradient(settings, policy)
-        or _normalized_twice(settings, env)
-        or _buffer(settings, policy, buffer)
-    ):
+    if reason := reason or _natural_gradient(settings, policy) or _buffer(settings, policy, buffer):
         raise ValueError(reason)
+    refuse_normalizing_twice(settings, env)
+
+
+def refuse_normalizing_twice(settings: Settings, env: VecEnv | None) -> None:
+    if settings.normalize_observations and env is not None and any(each.norm_obs for each in normalizers(env)):
+        raise ValueError(
+            "normalize_observations=True takes raw observations, and this VecNormalize has normalised them already. "
+            "Take the wrapper off, or give it norm_obs=False."
+        )
 
 
 def refuse_own_rollout(settings: Settings, policy: ActorCriticPolicy) -> None:
@@ -117,15 +121,6 @@ def _natural_gradient(settings: Settings, policy: ActorCriticPolicy) -> str | No
         return "natural_gradient=True finds the size of the critic's step by itself. Leave out critic_learning_rate."
     if reason := why_not_natural(policy) or why_custom(policy):
         return f"natural_gradient=True cannot train this policy: {reason}. Set natural_gradient=False."
-    return None
-
-
-def _normalized_twice(settings: Settings, env: VecEnv | None) -> str | None:
-    if settings.normalize_observations and env is not None and any(each.norm_obs for each in normalizers(env)):
-        return (
-            "normalize_observations=True takes raw observations, and this VecNormalize has normalised them already. "
-            "Take the wrapper off, or give it norm_obs=False."
-        )
     return None
 
 

@@ -8,12 +8,13 @@ block of the Fisher matrix is taken to be the Kronecker product of two small mat
     natural gradient = Qg [(Qg' gradient Qa) / (dg da' + damping)] Qa'
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
-from sb3_a2c_variants.engines.towers import Linearization, Matrices
+from sb3_a2c_variants.engines.towers import Matrices
 
 # The weight that the running means keep from one update to the next.
 DECAY = 0.95
@@ -60,15 +61,15 @@ class Curvature:
     updates: int = 0
     batches: int = 0
 
-    def observe(self, tower: Linearization, scores: np.ndarray) -> None:
-        """:param scores: For each sample, the derivative of its log-likelihood by the tower's outputs."""
+    def observe(self, inputs: list[np.ndarray], scores: Callable[[], list[np.ndarray]]) -> None:
+        """Take in a batch: each layer's a and, if they are asked for, each layer's g."""
         if not self.inputs:
-            self.inputs, self.outputs = ([Factor() for _ in tower.inputs] for _ in range(2))
+            self.inputs, self.outputs = ([Factor() for _ in inputs] for _ in range(2))
         is_early = self.updates < DECOMPOSE_EVERY
         if is_early or self.updates % MEASURE_EVERY == 0:
             self.batches += 1
             weight = max(1 / self.batches, 1 - DECAY**MEASURE_EVERY)
-            for factor, rows in zip(self.inputs + self.outputs, tower.inputs + tower.backward(scores), strict=True):
+            for factor, rows in zip(self.inputs + self.outputs, inputs + scores(), strict=True):
                 factor.measure(rows, weight)
         if self.updates.bit_count() <= 1 if is_early else self.updates % DECOMPOSE_EVERY == 0:
             for factor in self.inputs + self.outputs:

@@ -33,7 +33,7 @@ class Gradient:
 
     :param counted: Which of the batch's samples are in the loss. There are ``samples`` of them.
     :param derivatives: The loss's, by each sample's log-probability, entropy and value: ``(3, steps, envs)``.
-    :param value_errors: For the natural gradient: how far the loss would have each value move.
+    :param towers: For the natural gradient, as are the ``value_errors``: how far the loss would have each value move.
     """
 
     policy_loss: float
@@ -45,6 +45,7 @@ class Gradient:
     counted: np.ndarray
     samples: int
     derivatives: np.ndarray
+    towers: Any = None
     value_errors: Any = None
 
 
@@ -123,7 +124,7 @@ class Learner:
         if settings.normalize_values:
             unit = engine.policy.value_net.update(buffer.returns.ravel()[counted])  # type: ignore[operator]
 
-        log_probs, entropies, values, backward = engine.evaluate(batch)
+        log_probs, entropies, values, backward, towers = engine.evaluate(batch)
         if vtrace:
             buffer.correct_for_lag(log_probs, values)
 
@@ -154,6 +155,7 @@ class Learner:
         backward(derivatives[0], derivatives[1], _flat(d_values, unit))
         gradient = Gradient(*losses, ent_coef, batch, counted, samples, derivatives.reshape(3, -1, buffer.n_envs))
         if settings.natural_gradient:
+            gradient.towers = towers()
             gradient.value_errors = d_values * (-divisor / (2 * settings.vf_coef) if settings.vf_coef else 0.0)
         return gradient
 
@@ -194,9 +196,22 @@ class Learner:
 
     def _natural_step(self, gradient: Gradient, progress: Progress) -> dict[str, float]:
         engine: Any = self.engines.engine
-        target_kl, kl = progress.value("target_kl", self.settings.target_kl), 0.0
-        if math.isfinite(norm := engine.optimizer.gradient_norm()):
-            kl = self._natural_gradient.step(engine, gradient.batch, gradient.counted, gradient.value_errors, target_kl)
+        target_kl, norm = progress.value("target_kl", self.settings.target_kl), engine.optimizer.gradient_norm()
+        if not math.isfinite(norm):
+            return {"train/grad_norm": norm}
+        (actor, critic), batch, counted, errors = (
+            gradient.towers,
+            gradient.batch,
+            gradient.counted,
+            gradient.value_errors,
+        )
+        in_critics_loss = errors != 0
+        in_critics_loss[: len(counted)] |= counted
+        actor.keep_rows(counted)
+        critic.keep_rows(in_critics_loss)
+        masks = None if batch.masks is None else batch.masks[counted]
+        kl = self._natural_gradient.step_actor(engine, actor, batch.actions[counted], masks, target_kl)
+        self._natural_gradient.step_critic(critic, errors[in_critics_loss])
         return {"train/grad_norm": norm, "train/target_kl": target_kl, "train/kl": kl}
 
     def run_own_train(self, train: Callable[[], None], honours: Iterable[str]) -> None:

@@ -6,18 +6,16 @@ the best step for a given change of the policy, so its size can be set in those 
 """
 
 import math
-from operator import itemgetter
+from copy import deepcopy
 from typing import Any
 
 import numpy as np
 from sb3_contrib.common.recurrent.policies import RecurrentActorCriticPolicy
 from stable_baselines3.common.policies import ActorCriticPolicy
 
-from sb3_a2c_variants.buffer import Batch
-from sb3_a2c_variants.common.spaces import concatenate, map_parts
 from sb3_a2c_variants.engines.base import NetworkEngine
 from sb3_a2c_variants.engines.distributions import Distribution, Head
-from sb3_a2c_variants.engines.towers import Matrices, Tower, add_to, why_not_towers
+from sb3_a2c_variants.engines.towers import Matrices, Tower, why_not_towers
 from sb3_a2c_variants.normalization import PopArt
 from sb3_a2c_variants.training.kfac import Curvature
 
@@ -37,6 +35,8 @@ CRITIC_PASSES, CRITIC_SHARE, LARGEST_VALUE_CHANGE = 3, 0.5, 0.3
 def why_not_natural(policy: ActorCriticPolicy) -> str | None:
     if isinstance(policy, RecurrentActorCriticPolicy):
         return "an LSTM uses its weights at many steps, which the Kronecker factors do not describe"
+    if policy.device.type != "cpu":
+        return f"it is on {policy.device}, and the factors are worked out on the CPU (pass device='cpu')"
     if policy.use_sde:
         return "gSDE's noise depends on the hidden units, which the Kronecker factors do not describe"
     extractors = [*policy.pi_features_extractor.parameters(), *policy.vf_features_extractor.parameters()]
@@ -58,73 +58,57 @@ class NaturalGradient:
         return curvatures | {"momentum": self._momentum, "log_std_momentum": self._log_std_momentum}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        state = deepcopy(state)
         self._actor, self._critic = map(Curvature.from_state_dict, (state["actor"], state["critic"]))
         self._momentum, self._log_std_momentum = state["momentum"], state["log_std_momentum"]
 
-    def step(
-        self, engine: NetworkEngine, batch: Batch, counted: np.ndarray, value_errors: np.ndarray, target_kl: float
+    def step_actor(
+        self, engine: NetworkEngine, actor: Tower, actions: np.ndarray, masks: np.ndarray | None, target_kl: float
     ) -> float:
-        """
-        Follow the gradient that waits in the policy. Return the KL divergence from the policy before to that after.
-
-        :param counted: Which samples are in the loss.
-        :param value_errors: Target minus value for each sample, and then for each of ``batch.bootstraps``.
-        """
-        observations = critic_observations = batch.observations
-        actions, masks = batch.actions, batch.masks
-        if batch.bootstraps or not counted.all():
-            in_loss = np.append(counted, value_errors[len(counted) :] != 0) | (value_errors != 0)
-            more = [batch.bootstraps.observations] if batch.bootstraps else []
-            everything = concatenate([map_parts(_like, observations, *more) if more else observations, *more])
-            critic_observations, value_errors = map_parts(itemgetter(in_loss), everything), value_errors[in_loss]
-            observations, actions = map_parts(itemgetter(counted), observations), actions[counted]
-            masks = None if masks is None else masks[counted]
-        actor, critic = engine.towers(observations, critic_observations)
-        self._step_critic(critic, value_errors, in_standard_units=isinstance(critic.layers[-1], PopArt))
-        return self._step_actor(engine, actor, actions, masks, target_kl)
-
-    def _step_actor(
-        self, engine: NetworkEngine, tower: Tower, actions: np.ndarray, masks: np.ndarray | None, target_kl: float
-    ) -> float:
-        """Along the natural gradient, with momentum, so far that the batch's KL is ``target_kl``."""
-        actor, distribution, log_std = tower.linearize(), engine.distribution, engine.log_std()
+        """Follow the gradient that waits in the policy, so far that the batch's KL is ``target_kl``. Return the KL."""
+        distribution, log_std = engine.distribution, engine.log_std()
         before = Head(actor.outputs, log_std=None if log_std is None else log_std.copy())
-        self._actor.observe(actor, _scores(distribution, before, masks, actions))
+        self._actor.observe(actor.inputs, lambda: actor.backward(_scores(distribution, before, masks, actions)))
 
-        direction = self._actor.natural(tower.loss_gradient(), ACTOR_DAMPING)
+        direction = self._actor.natural(actor.loss_gradient(), ACTOR_DAMPING)
         earlier: Any = self._momentum or [0.0] * len(direction)
         self._momentum = [MOMENTUM * old - new for old, new in zip(earlier, direction, strict=True)]
         if log_std is not None:
-            gradient = engine.policy.log_std.grad.numpy(force=True)  # type: ignore[union-attr]
+            gradient = engine.policy.log_std.grad.numpy()  # type: ignore[union-attr]
             self._log_std_momentum = MOMENTUM * self._log_std_momentum - LOG_STD_SPEED * gradient
 
         change = Head(actor.effect_of(self._momentum), log_std=self._log_std_momentum)
         size = _size_for(target_kl, distribution, before, change, masks)
-        tower.move(self._momentum, size)
+        actor.move([size * each for each in self._momentum])
         if log_std is not None:
-            add_to(engine.policy.log_std, size * self._log_std_momentum)
-        return distribution.kl(before, Head(tower.forward()[2], log_std=engine.log_std()), masks)
+            log_std += size * self._log_std_momentum
+        return distribution.kl(before, Head(actor.present_outputs(), log_std=log_std), masks)
 
-    def _step_critic(self, tower: Tower, errors: np.ndarray, in_standard_units: bool) -> None:
-        """Gauss-Newton steps on the squared error, each with a line search."""
-        for index in range(CRITIC_PASSES):
-            critic = tower.linearize()
-            if index == 0:
-                targets = critic.outputs + errors[:, None]
-                deviation = 1.0 if in_standard_units else math.sqrt(np.square(targets, dtype=np.float64).mean())
-                self._critic.observe(critic, np.ones_like(targets))
-            residuals = targets - critic.outputs
-            direction = self._critic.natural(critic.gradient(residuals), CRITIC_DAMPING)
-            change = critic.effect_of(direction).ravel().astype(np.float64)
-            if not 0 < (square := change @ change) < math.inf:
-                return
-            best, longest = change @ residuals.ravel() / square, deviation * math.sqrt(len(change) / square)
-            tower.move(direction, float(min(CRITIC_SHARE * best, LARGEST_VALUE_CHANGE * longest)))
+    def step_critic(self, critic: Tower, errors: np.ndarray) -> None:
+        """
+        Gauss-Newton: a few line searches on the squared error of the linearised critic.
+
+        :param errors: Target minus value, in the units of the tower's outputs.
+        """
+        scores = critic.backward(np.ones_like(critic.outputs))
+        self._critic.observe(critic.inputs, lambda: scores)
+        is_standard = isinstance(critic.layers[-1], PopArt)
+        longest = LARGEST_VALUE_CHANGE * (1.0 if is_standard else _root_mean_square(critic.outputs[:, 0] + errors))
+        layers = list(zip(critic.inputs, scores, strict=True))
+        step = [np.zeros((g.shape[1], a.shape[1]), np.float32) for a, g in layers]
+        for _ in range(CRITIC_PASSES):
+            direction = self._critic.natural([(g * errors[:, None]).T @ a for a, g in layers], CRITIC_DAMPING)
+            change = sum(np.einsum("ij,ij->i", g, a @ d.T) for (a, g), d in zip(layers, direction, strict=True))
+            if not 0 < (length := _root_mean_square(change)) < math.inf:
+                break
+            size = min(CRITIC_SHARE * float(errors @ (change / length)) / len(errors), longest) / length
+            step = [old + size * new for old, new in zip(step, direction, strict=True)]
+            errors = errors - size * change
+        critic.move(step)
 
 
-def _like(rows: np.ndarray, others: np.ndarray) -> np.ndarray:
-    """The buffer gives a ``Discrete`` observation an axis that the environment does not."""
-    return rows.reshape(-1, *others.shape[1:])
+def _root_mean_square(numbers: Any) -> float:
+    return math.sqrt(np.square(numbers, dtype=np.float64).sum() / len(numbers))
 
 
 def _scores(distribution: Distribution, head: Head, masks: np.ndarray | None, actions: np.ndarray) -> np.ndarray:

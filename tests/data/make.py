@@ -7,7 +7,7 @@ import numpy as np
 from stable_baselines3.common.vec_env import VecNormalize
 
 from sb3_a2c_variants.persistence.archive import FORMAT_VERSION
-from tests.long_runs import At, finish, learned, pendulums, small_model
+from tests.long_runs import NATURAL, At, finish, learned, pendulums, small_model
 
 HERE = Path(__file__).parent
 OBSERVATIONS = np.linspace(-1, 1, 12).reshape(4, 3)
@@ -40,6 +40,10 @@ def main():
     run = small_model(make_env(), ent_coef="cosine(0.1, 0)", **SETTINGS).learn(STEPS, At(26))
     run.save_checkpoint(folder / "checkpoint.zip")
     expected["learned"] = learned(finish(run, STEPS)).round(7).astype(float).tolist()
+
+    natural = small_model(pendulums(), **NATURAL).learn(STEPS, At(26))
+    natural.save_checkpoint(folder / "natural.zip")
+    expected["natural"] = finish(natural, STEPS).policy.parameters_to_vector().round(7).astype(float).tolist()
     (folder / "expected.json").write_text(json.dumps(expected) + "\n")
 
 

@@ -11,7 +11,7 @@ import pytest
 from sb3_a2c_variants import A2CVariant
 from sb3_a2c_variants.persistence.archive import FORMAT_VERSION
 from tests.data.make import HERE, SETTINGS, STEPS, actions_of, make_env
-from tests.long_runs import finish, learned
+from tests.long_runs import finish, learned, pendulums
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
@@ -38,6 +38,13 @@ def test_a_checkpoint_goes_on_as_its_run_did(folder, expected, engine):
     model = A2CVariant.load_checkpoint(folder / "checkpoint.zip", make_env(), engine=engine)
     # Another processor rounds otherwise.
     np.testing.assert_allclose(learned(finish(model, STEPS)), expected["learned"], atol=1e-4)
+
+
+def test_a_checkpoint_with_normalisers_and_the_natural_gradient_goes_on_as_its_run_did(engine):
+    folder = HERE / "format-2"
+    model = finish(A2CVariant.load_checkpoint(folder / "natural.zip", pendulums(), engine=engine), STEPS)
+    expected = json.loads((folder / "expected.json").read_text())["natural"]
+    np.testing.assert_allclose(model.policy.parameters_to_vector(), expected, atol=2e-3)
 
 
 def test_what_is_written_today_pickles_no_class_of_this_package_and_no_code(folder, tmp_path):

@@ -20,7 +20,7 @@ from sb3_a2c_variants.engines.fused_optimizer import FusedOptimizer, why_not_fus
 from sb3_a2c_variants.engines.numba.activations import IDENTITY, activation_code, has_settings
 from sb3_a2c_variants.engines.numba.features import feature_encoder
 from sb3_a2c_variants.engines.numba.mlp import ActingPass, Mlp
-from sb3_a2c_variants.engines.towers import Tower, towers_of, why_not_towers
+from sb3_a2c_variants.engines.towers import Pass, Tower, towers_of, why_not_towers
 from sb3_a2c_variants.normalization import PopArt, normalizing
 
 POLICIES = (ActorCriticPolicy, MultiInputActorCriticPolicy)
@@ -40,7 +40,7 @@ class NumbaEngine(NetworkEngine):
     def __init__(self, policy: ActorCriticPolicy, distribution: Distribution) -> None:
         super().__init__(policy, distribution)
         self._features = feature_encoder(policy)
-        actor, critic = towers_of(policy)
+        actor, critic = self._modules = towers_of(policy)
         self._actor_net, self._critic_net = Mlp(_layers(actor), self.optimizer), Mlp(_layers(critic), self.optimizer)
         self.optimizer.set_critic_parameters({parameter for module in critic for parameter in module.parameters()})
         self._adjustable_activations = [module for module in actor + critic if has_settings(module)]
@@ -64,14 +64,6 @@ class NumbaEngine(NetworkEngine):
 
     def values(self, observations: Observations, memory: Memory) -> np.ndarray:
         return self._true_values(self._critic_net.forward(self._features(observations))[0].ravel())
-
-    def towers(self, actor_observations: Observations, critic_observations: Observations) -> tuple[Tower, Tower]:
-        actor, critic = towers_of(self.policy)
-        features = self._features(actor_observations)
-        critic_features = features if critic_observations is actor_observations else self._features(critic_observations)
-        return _CompiledTower(actor, features, self._actor_net), _CompiledTower(
-            critic, critic_features, self._critic_net
-        )
 
     def _true_values(self, outputs: np.ndarray) -> np.ndarray:
         if self._pop_art is None:
@@ -113,17 +105,21 @@ class NumbaEngine(NetworkEngine):
                 self._d_log_std[:] = d_log_std
             self.optimizer.show_gradients()
 
-        return head, self._true_values(values.ravel()), backward
+        def towers() -> tuple[Tower, Tower]:
+            actor, critic = self._modules
+            return (
+                _tower(actor, self._actor_net, features, head.outputs, actor_hidden),
+                _tower(critic, self._critic_net, critic_features, values, critic_hidden),
+            )
+
+        return NetworkOutputs(head, self._true_values(values.ravel()), backward, towers)
 
 
-class _CompiledTower(Tower):
-    def __init__(self, modules: list[Any], features: np.ndarray, network: Mlp) -> None:
-        super().__init__(modules, features)
-        self._network = network
+def _tower(modules: list[Any], network: Mlp, features: np.ndarray, *done: np.ndarray) -> Tower:
+    def as_pass(outputs: np.ndarray, hidden: np.ndarray) -> Pass:
+        return Pass(network.by_layer(hidden[0]), network.by_layer(hidden[1]), outputs)
 
-    def forward(self) -> tuple[list[np.ndarray], list[np.ndarray], np.ndarray]:
-        outputs, (units, slopes) = self._network.forward(self.features)
-        return self._network.by_layer(units), self._network.by_layer(slopes), outputs
+    return Tower(modules, features, lambda inputs: as_pass(*network.forward(inputs)), as_pass(*done))
 
 
 def why_not_numba(policy: ActorCriticPolicy) -> str | None:

@@ -34,9 +34,9 @@ class Mlp:
         self._forward, self._backward = sized_for(len(self.weights), _forward), sized_for(len(self.weights), _backward)
 
     def forward(self, inputs: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The outputs, and the hidden units with their slopes, which ``backward`` needs."""
+        """The outputs, and for ``backward`` the hidden units, their slopes, and room for their derivatives."""
         outputs = np.empty((len(inputs), self.output_dim), FLOAT32)
-        hidden = np.empty((2, len(inputs) * self.hidden_units), FLOAT32)
+        hidden = np.empty((3, len(inputs) * self.hidden_units), FLOAT32)
         self._forward(self.weights, self.layers, inputs, hidden, outputs)
         return outputs, hidden
 
@@ -54,7 +54,7 @@ class Mlp:
         return [hidden_row[start:stop].reshape(rows, -1) for start, stop in pairwise(edges)]
 
     def backward(self, inputs: np.ndarray, hidden: np.ndarray, d_outputs: np.ndarray) -> None:
-        """Write the gradient of every layer. This uses up ``hidden``."""
+        """Write the gradient of every layer."""
         self._backward(self.weights, self._gradients, self.layers, inputs, hidden, d_outputs)
 
 
@@ -148,12 +148,12 @@ def _backward(
             for j in range(fan_out):
                 d_bias[j] += d_y[row, j]
         if index > 0:
-            # These units are not needed again, so their derivatives take their place.
-            d_units, slopes = hidden[0, start:stop], hidden[1, start:stop]
-            _multiply(d_y, weights[first:last].reshape((fan_out, fan_in)), x)
+            slopes, d_units = hidden[1, start:stop], hidden[2, start:stop]
+            d_x = d_units.reshape((rows, fan_in))
+            _multiply(d_y, weights[first:last].reshape((fan_out, fan_in)), d_x)
             for j in range(len(d_units)):
                 d_units[j] *= slopes[j]
-            d_y = x
+            d_y = d_x
 
 
 @subkernel

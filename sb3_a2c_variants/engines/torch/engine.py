@@ -1,6 +1,7 @@
 """Every other policy, on any device: torch runs the networks, and nothing else where that can be avoided."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,7 @@ from sb3_a2c_variants.engines.base import Engine, Evaluation, NetworkEngine, Net
 from sb3_a2c_variants.engines.distributions import Distribution, Head
 from sb3_a2c_variants.engines.noise import Noise
 from sb3_a2c_variants.engines.torch.nature_cnn import NatureFeatures, has_plain_nature_cnn
-from sb3_a2c_variants.engines.towers import Tower, towers_of
+from sb3_a2c_variants.engines.towers import Pass, Tower, towers_of
 
 
 def to_array(tensor: th.Tensor) -> np.ndarray:
@@ -84,14 +85,6 @@ class TorchEngine(AutogradEngine, NetworkEngine):
         with th.no_grad():
             return to_array(self._networks(*self._features(self._inputs(observations)))[2]).ravel()
 
-    @th.no_grad()
-    def towers(self, actor_observations: Observations, critic_observations: Observations) -> tuple[Tower, Tower]:
-        actor, critic = towers_of(self.policy)
-        return (
-            _TorchTower(actor, to_array(self._features(self._inputs(actor_observations))[0])),
-            _TorchTower(critic, to_array(self._features(self._inputs(critic_observations))[1])),
-        )
-
     def _forward(self, observations: Observations, memory: Memory) -> tuple[Head, np.ndarray, Memory]:
         with th.no_grad():
             outputs, latent, values = self._networks(*self._features(self._inputs(observations)))
@@ -111,7 +104,20 @@ class TorchEngine(AutogradEngine, NetworkEngine):
             else:
                 self._backward([outputs, self.policy.log_std, values], [d_outputs, d_log_std, d_values])
 
-        return self._head(outputs, latent), to_array(values).ravel(), backward
+        return NetworkOutputs(
+            self._head(outputs, latent), to_array(values).ravel(), backward, partial(self._towers, batch)
+        )
+
+    @th.no_grad()
+    def _towers(self, batch: Batch) -> tuple[Tower, Tower]:
+        features = [*map(to_array, self._features(self._inputs(batch.observations, False)))]
+        if batch.bootstraps:
+            more = self._features(self._inputs(batch.bootstraps.observations))[1]
+            features[1] = np.concatenate([features[1], to_array(more)])
+        actor, critic = towers_of(self.policy)
+        return Tower(actor, features[0], partial(_open_pass, actor)), Tower(
+            critic, features[1], partial(_open_pass, critic)
+        )
 
     def _unroll(self, batch: Batch) -> tuple[th.Tensor, th.Tensor, th.Tensor]:
         outputs, latent, values = self._networks(*self._features(self._inputs(batch.observations, True)))
@@ -143,21 +149,15 @@ class TorchEngine(AutogradEngine, NetworkEngine):
         return Head(to_array(outputs), to_array(latent) if self.distribution.uses_latent else None, self.log_std())
 
 
-class _TorchTower(Tower):
-    def __init__(self, modules: list[Any], features: np.ndarray) -> None:
-        super().__init__(modules, features)
-        self._activations = modules[1::2]
-
-    @th.enable_grad()
-    def forward(self) -> tuple[list[np.ndarray], list[np.ndarray], np.ndarray]:
-        *hidden, last = self.layers
-        x, units, slopes = last.weight.new_tensor(self.features), [], []
-        for layer, activation in zip(hidden, self._activations, strict=True):
-            sums = layer(x)
-            x = activation(sums.clone())  # An activation may work in place.
-            units.append(to_array(x))
-            slopes.append(to_array(th.autograd.grad(x.sum(), sums)[0]))
-        return units, slopes, to_array(th.nn.functional.linear(x, last.weight, last.bias))
+@th.enable_grad()
+def _open_pass(modules: list[Any], features: np.ndarray) -> Pass:
+    x, units, slopes = th.from_numpy(features), [], []
+    for layer, activation in zip(modules[:-1:2], modules[1::2], strict=True):
+        sums = layer(x)
+        x = activation(sums.clone())  # An activation may work in place.
+        units.append(to_array(x))
+        slopes.append(to_array(th.autograd.grad(x.sum(), sums)[0]))
+    return Pass(units, slopes, to_array(th.nn.functional.linear(x, modules[-1].weight, modules[-1].bias)))
 
 
 class CustomPolicyEngine(AutogradEngine):

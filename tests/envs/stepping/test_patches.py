@@ -21,6 +21,8 @@ from sb3_a2c_variants.envs.layers import layers
 from sb3_a2c_variants.envs.stepping import Stepper
 from tests.envs.stepping.test_normalizing import assert_same_state
 from tests.envs.stepping.test_stepper import Doubled, assert_close, assert_steps_as_sb3
+from tests.long_runs import At, small_model
+from tests.stock import assert_trains_as_stock
 from tests.toy_envs import OBSERVATION_SPACES, Diary, diaries
 
 
@@ -155,3 +157,19 @@ def test_a_users_own_step_on_an_environment_runs_and_is_kept():
     assert stepper.step(np.zeros(1, int))[1] == [7]
     stepper.close()
     assert single.step is own
+
+
+def test_a_callback_may_replace_the_environments_under_vec_normalize():
+    def replace(callback):
+        if callback.n_calls == 7:
+            callback.training_env.venv = seeded(diaries(time_limit=2))
+
+    model, _ = assert_trains_as_stock(lambda: VecNormalize(diaries()), hooks={"step": replace})
+    assert len(model.env.venv.envs[0].unwrapped.transitions) == 23
+
+
+def test_learning_leaves_no_guard_behind_even_after_an_error():
+    model = small_model(VecMonitor(DummyVecEnv([Diary] * 2)))
+    with pytest.raises(ZeroDivisionError):
+        model.learn(20, At(6, lambda _: 1 / 0))
+    assert not {"step", "reset"} & set(vars(model.env.venv.envs[0]))
