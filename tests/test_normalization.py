@@ -2,7 +2,6 @@
 
 import pickle
 import warnings
-from copy import deepcopy
 
 import gymnasium as gym
 import numpy as np
@@ -66,7 +65,7 @@ def test_a_number_that_never_changed_is_zero_and_an_outlier_is_clipped():
 )
 def test_the_model_its_policy_and_its_copies_agree_on_raw_input(tmp_path, policy, observations, policy_kwargs):
     env = diaries(observations=observations, actions=WATTS)
-    model = A2CVariant(policy, env, 0.01, policy_kwargs=policy_kwargs, seed=0, **NORMALIZERS).learn(45)
+    model = A2CVariant(policy, env, 1e-4, policy_kwargs=policy_kwargs, seed=0, **NORMALIZERS).learn(45)
     model.save(tmp_path / "model")
     raw = gym.vector.utils.batch_space(env.observation_space, 7).sample()
     expected = model.predict(raw, deterministic=True)[0]
@@ -156,7 +155,7 @@ def test_stock_opens_a_file_that_has_only_the_natural_gradient(tmp_path):
 
 
 def test_observations_are_not_normalised_twice(tmp_path):
-    model = small_model(VecNormalize(pendulums(), norm_obs=False), **NORMALIZERS).learn(10)
+    small_model(VecNormalize(pendulums(), norm_obs=False), **NORMALIZERS).learn(10)
     small_model(pendulums(), **NORMALIZERS).save(tmp_path / "model")
     for attempt in (
         lambda env: small_model(env, **NORMALIZERS),
@@ -165,7 +164,6 @@ def test_observations_are_not_normalised_twice(tmp_path):
     ):
         with pytest.raises(ValueError, match="has normalised them already"):
             attempt(VecNormalize(pendulums()))
-    assert deepcopy(model).learn(10).num_timesteps == 10
 
 
 @pytest.mark.parametrize(

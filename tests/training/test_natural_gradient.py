@@ -14,7 +14,7 @@ from sb3_a2c_variants.training import kfac, natural_gradient
 from tests.long_runs import NATURAL, At, OwnForward, learned
 from tests.stock import Hooks, weights_of
 from tests.test_drop_in import Normed, OwnTrunk
-from tests.toy_envs import ACTION_SPACES, IMAGE, ASplit, Bandit, RandomWalk, choice_counts, copies, diaries
+from tests.toy_envs import ACTION_SPACES, IMAGE, UNIT_BOX, ASplit, Bandit, RandomWalk, choice_counts, copies, diaries
 
 
 def natural_model(env, policy="MlpPolicy", layers=(5, 4), **settings):
@@ -126,7 +126,7 @@ def test_no_logit_leaps_where_the_policy_is_all_but_certain():
 )
 def test_both_engines_take_the_same_steps(variant):
     def trained(engine):
-        env = diaries(observations="dict", actions="box")
+        env = diaries(observations="dict", actions=UNIT_BOX)
         return weights_of(natural_model(env, "MultiInputPolicy", engine=engine, **NATURAL, **variant).learn(200))
 
     th.testing.assert_close(trained("numba"), trained("torch"), atol=2e-3, rtol=0)
