@@ -76,7 +76,7 @@ class History:
         memory, start = self._slots[slot], 0
         for part in serialized(state):
             if (stop := start + CACHE_LINE + len(part)) > len(memory):
-                raise RuntimeError("The optimizer's state has outgrown the room that A3C keeps for it.")
+                raise RuntimeError("The learner's state has outgrown the room that A3C keeps for it.")
             memory[start : start + 8] = len(part).to_bytes(8)
             copy_memory(part, memory[start + CACHE_LINE : stop])
             start = _aligned(stop)

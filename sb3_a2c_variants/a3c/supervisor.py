@@ -96,7 +96,7 @@ class Supervisor:
         # An update that is made in one piece changes the learner's arrays before it is known to succeed.
         kind = History if listens or pool.in_processes or model.learner.needs_newest_weights else NewestOnly
         # An optimizer makes its state at its first step, so the slots have room to spare.
-        store.history = kind(path, slots, 8 * size + 2**17, spin_seconds=1e-4 if pool.in_processes else 0.0)
+        store.history = kind(path, slots, 8 * size + 2**22, spin_seconds=1e-4 if pool.in_processes else 0.0)
         store.push(model.num_timesteps, with_gradients=self._watch is not None)
         if listens:
             store.history.hold_from(model.num_timesteps)

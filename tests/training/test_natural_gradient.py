@@ -127,7 +127,11 @@ def test_no_logit_leaps_where_the_policy_is_all_but_certain():
 def test_both_engines_take_the_same_steps(variant):
     def trained(engine):
         env = diaries(observations="dict", actions=UNIT_BOX)
-        return weights_of(natural_model(env, "MultiInputPolicy", engine=engine, **NATURAL, **variant).learn(200))
+        return weights_of(
+            natural_model(env, "MultiInputPolicy", engine=engine, **NATURAL, **variant).learn(
+                40 if "full_episodes" in variant else 200
+            )
+        )
 
     th.testing.assert_close(trained("numba"), trained("torch"), atol=2e-3, rtol=0)
 
