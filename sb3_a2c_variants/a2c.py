@@ -36,6 +36,8 @@ from sb3_a2c_variants.envs import VectorEnvAdapter, is_vector_env
 from sb3_a2c_variants.envs.statistics import made_usable, with_statistics
 from sb3_a2c_variants.persistence import evaluations, loading, run, saving
 from sb3_a2c_variants.persistence.archive import OUR_KEY, Archive, PathOrFile, atomic_file
+from sb3_a2c_variants.presets.loading import Preset
+from sb3_a2c_variants.presets.models import from_preset
 from sb3_a2c_variants.schedules import ScheduleLike, as_schedule
 from sb3_a2c_variants.training import building, logs
 from sb3_a2c_variants.training.callbacks import Locals, evaluations_in, listens
@@ -129,6 +131,19 @@ class A2CVariant(OnPolicyAlgorithm):
         constructors = [vars(each).get("__init__") for each in cls.__mro__ if issubclass(each, A2CVariant)]
         parameters = [each for it in filter(None, constructors) for each in inspect.signature(it).parameters.values()]
         return frozenset(each.name for each in parameters if "VAR" not in each.kind.name) - {"self"}
+
+    @classmethod
+    def from_preset(cls, preset: Preset, env: Any, **settings: Any) -> Self:
+        """
+        The constructor, with a preset under the settings: ``A2CVariant.from_preset("auto", MyEnv, seed=0)``.
+
+        :param preset: A bundled preset's name, the path of a YAML file, or a mapping.
+        :param env: An id, or a class or function that makes an environment: the preset says how many copies to make.
+            One environment or a ``VecEnv`` is taken as it is, with ``n_steps`` chosen to keep the preset's batch size.
+        :param settings: Any argument of the constructor, or ``n_envs``, ``env_kwargs``, ``max_episode_steps``,
+            ``wrappers``, ``frame_stack``, ``vectorize`` or ``normalize`` as in a study.
+        """
+        return from_preset(cls, preset, env, settings)
 
     @property
     def engine_name(self) -> str:

@@ -123,10 +123,11 @@ class Normalizing(BasePolicy):
     standardized_keys: list[str | None]
 
     def add_normalizers(self, observations: bool, values: bool, actions: bool) -> None:
+        has_layers = bool([*self.features_extractor.parameters()])
         shapes = {
             key: (int(get_flattened_obs_dim(part)),) if isinstance(part, COUNTING) else part.shape
             for key, part in parts(self.observation_space).items()
-            if observations and not is_image_space(part)  # SB3 brings pixels between 0 and 1.
+            if observations and not (has_layers and is_image_space(part))  # A CNN takes pixels between 0 and 1.
         }
         self.standardized_keys = list(shapes)
         self.standardizers = nn.ModuleList(map(Standardizer, shapes.values()))
@@ -181,6 +182,7 @@ def rescales_actions(policy: BasePolicy) -> bool:
 def update_standardizers(policy: BasePolicy, observations: Observations) -> None:
     for key, standardizer in standardizers_of(policy).items():
         space, rows = parts(policy.observation_space)[key], observations if key is None else observations[key]
-        if isinstance(space, COUNTING):
-            rows = preprocess_obs(th.as_tensor(policy_input(rows, space)), space).numpy()  # type: ignore[union-attr]
+        if isinstance(space, COUNTING) or is_image_space(space):
+            inputs: Any = preprocess_obs(th.as_tensor(policy_input(rows, space)), space, policy.normalize_images)
+            rows = inputs.numpy()
         standardizer.update(rows)

@@ -5,11 +5,14 @@ The Zoo has no plug-in interface, so this command swaps a few names in its modul
 """
 
 import argparse
+import json
 import sys
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from types import SimpleNamespace
 from typing import Any
 
@@ -20,6 +23,7 @@ from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_a2c_variants import A3C, A2CVariant
 from sb3_a2c_variants.envs.statistics import with_statistics
+from sb3_a2c_variants.presets import load_preset
 
 try:
     from rl_zoo3 import ALGOS, create_test_env, enjoy, exp_manager, train
@@ -31,6 +35,7 @@ except ModuleNotFoundError as error:
     raise
 
 ALGORITHMS = {"a2c_variant": A2CVariant, "a3c": A3C}
+DEFAULT_STEPS = 200_000
 
 
 @contextmanager
@@ -43,6 +48,31 @@ def _swapped(namespace: dict[Any, Any], replacements: dict[Any, Any]) -> Iterato
         for name in replacements:
             del namespace[name]
         namespace.update(earlier)
+
+
+class _WithPresets:
+    """An algorithm whose settings may name a ``preset``."""
+
+    def __init__(self, algorithm: type[A2CVariant]) -> None:
+        self._algorithm, self.load = algorithm, algorithm.load
+
+    def __call__(self, preset: str | None = None, **settings: Any) -> A2CVariant:
+        return self._algorithm(**settings) if preset is None else self._algorithm.from_preset(preset, **settings)
+
+
+@contextmanager
+def _settings_file(preset: str | None, env: str | None) -> Iterator[list[str]]:
+    """The Zoo's options for a settings file that holds only the preset."""
+    if preset is None:
+        yield []
+        return
+    own = load_preset(preset, env)
+    default = {"preset": preset, "n_envs": own.get("n_envs", 1), "n_timesteps": own.get("steps", DEFAULT_STEPS)}
+    default |= {"normalize": True} if own.get("normalize") else {}  # The Zoo wraps its evaluation alike.
+    atari = default | {"env_wrapper": ["stable_baselines3.common.atari_wrappers.AtariWrapper"], "frame_stack": 4}
+    with TemporaryDirectory() as folder:
+        (path := Path(folder, "preset.yml")).write_text(json.dumps({"default": default, "atari": atari}))
+        yield ["--conf-file", str(path)]
 
 
 def _experiment(args: argparse.Namespace, *rest: Any, **kwargs: Any) -> ExperimentManager:
@@ -100,10 +130,20 @@ def main(argv: Sequence[str] | None = None) -> None:
         prog="python -m sb3_a2c_variants.zoo", description="RL Zoo, with --algo a2c_variant and --algo a3c."
     )
     parser.add_argument("script", choices=scripts, help="train also evaluates and, with -optimize, tunes")
-    parser.add_argument("options", nargs=argparse.REMAINDER, help="the Zoo's own; see `train --help`")
+    parser.add_argument(
+        "options", nargs=argparse.REMAINDER, help="the Zoo's own (see `train --help`), and --preset NAME"
+    )
     args = parser.parse_args(argv)
-    ALGOS.update(ALGORITHMS)
-    with _swapped(vars(sys), {"argv": [f"{parser.prog} {args.script}", *args.options]}):
+    own = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    own.add_argument("--preset")
+    own.add_argument("--env")
+    ours, options = own.parse_known_args(args.options)
+    options += ["--env", ours.env] if ours.env else []
+    ALGOS.update({name: _WithPresets(algorithm) for name, algorithm in ALGORITHMS.items()})
+    with (
+        _settings_file(ours.preset, ours.env) as settings_file,
+        _swapped(vars(sys), {"argv": [f"{parser.prog} {args.script}", *options, *settings_file]}),
+    ):
         scripts[args.script]()
 
 

@@ -129,6 +129,15 @@ def test_learns_evaluates_and_replays_on_the_zoos_a2c_settings(zoo, algo):
 
 
 @both_algorithms
+def test_auto_learns_replays_and_trains_on(zoo, algo):
+    train = f"train --algo {algo} --env CartPole-v1 --preset auto --eval-freq -1 --seed 0 --verbose 0"
+    zoo(f"{train} -n 12000")
+    assert mean_reward(zoo(f"enjoy --algo {algo} --env CartPole-v1 -f logs --no-render -n 1500")) > 100
+    zoo(f"{train} -n 500 -i logs/{algo}/CartPole-v1_1/CartPole-v1.zip")
+    assert load(algo, "CartPole-v1", 2).natural_gradient
+
+
+@both_algorithms
 def test_trains_on_with_the_zoos_normalisation_noise_and_schedule(zoo, algo):
     train = f"train --algo {algo} --env Pendulum-v1 -n 1920 --eval-freq -1 --seed 0"
     zoo(train)

@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 from gymnasium import spaces
-from stable_baselines3.common.preprocessing import maybe_transpose
+from stable_baselines3.common.preprocessing import is_image_space, maybe_transpose
 from torch import nn
 
 from sb3_a2c_variants.common.errors import EnvironmentFault
@@ -16,6 +16,7 @@ from sb3_a2c_variants.common.kernels import FLOAT32, all_finite
 Observations: TypeAlias = Any
 """An array with a row for each sample, or a dictionary of such arrays."""
 
+SMALLEST_IMAGE = 36
 COUNTING = (spaces.Discrete, spaces.MultiDiscrete)
 NOT_GYMNASIUMS = "Use a space from gymnasium.spaces; the package shimmy converts environments of the old gym."
 
@@ -88,6 +89,11 @@ def with_python_sizes(space: spaces.Space) -> Iterator[spaces.Space]:
     yield space
     for part, nvec in sizes:
         part.nvec = nvec.astype(np.int64)  # In a narrow type, their sum could overflow.
+
+
+def fits_a_cnn(space: spaces.Space) -> bool:
+    """Whether it is an image that is large enough for SB3's ``NatureCNN``. The channels are its shortest axis."""
+    return is_image_space(space) and sorted(space.shape or ())[1] >= SMALLEST_IMAGE
 
 
 def map_parts(function: Callable[..., Any], first: Observations, *others: Observations) -> Observations:

@@ -22,6 +22,11 @@ class VariantExperiment(ExperimentManager):
         # The Zoo's parser knows only "lin_", which the constructors read too.
         return hyperparams
 
+    def _load_pretrained_agent(self, hyperparams: dict[str, Any], env: Any) -> Any:
+        # The file holds what a preset has chosen. The Zoo drops the policy, and needs one to drop.
+        settings = {name: value for name, value in hyperparams.items() if name != "preset"}
+        return super()._load_pretrained_agent({"policy": None} | settings, env)
+
     def _sample(self, trial: optuna.Trial, *args: Any, **kwargs: Any) -> dict[str, Any]:
         """Draw from the Zoo's A2C search space, without the values that would contradict the variant."""
         narrowed: Any = _NarrowedTrial(trial, getattr(self, "_hyperparams", {}))

@@ -14,8 +14,7 @@ from stable_baselines3.common.torch_layers import BaseFeaturesExtractor, Combine
 from sb3_a2c_variants.common.errors import SettingsError
 from sb3_a2c_variants.common.references import resolve_class
 from sb3_a2c_variants.common.rules import key_in, refuse_unknown_keys, whole
-from sb3_a2c_variants.presets.loading import Preset, load_preset
-from sb3_a2c_variants.presets.settings import RUN_RULES, SETTINGS, Settings, checked, list_of, merge
+from sb3_a2c_variants.presets.settings import RUN_RULES, SETTINGS, Settings, list_of
 from sb3_a2c_variants.presets.signatures import check_arguments
 
 # For each argument that takes a class: its base class, and the module in which a bare name is looked up.
@@ -27,19 +26,6 @@ _CLASSES: dict[str, tuple[type, str]] = {
 }
 _POLICIES = A2C.policy_aliases | RecurrentPPO.policy_aliases
 _WIDTHS = list_of(whole(1), "a list of layer widths such as [64, 64], or one under each of `pi` and `vf`")
-
-
-def resolve_preset(preset: Preset, env_id: str | None = None, /, **settings: Any) -> tuple[Settings, Settings]:
-    """Put a preset under the settings, and split the result in two.
-
-    :param preset: A bundled preset's name, the path of a YAML file, or a mapping.
-    :param env_id: For a preset with settings for each environment.
-    :return: The constructor's keyword arguments, with class names resolved; ``policy`` is always among them.
-        And the settings for the run and its environments, such as ``n_envs``, ``normalize`` and ``steps``.
-    """
-    merged = checked(merge(load_preset(preset, env_id), settings))
-    run = {key: value for key, value in merged.items() if key in RUN_RULES and key != "policy"}
-    return constructor_arguments(merged, Path.cwd()), run
 
 
 def constructor_arguments(settings: Settings, root: Path) -> Settings:

@@ -52,6 +52,8 @@ RUN_RULES: dict[str, Rule] = {
     "preset": NAME,
     "steps": count(1),
     "n_envs": count(1, MAX_ENVS),
+    "rollout_size": count(1),
+    "when": SETTINGS,
     "vectorize": _choice(VECTORIZERS),
     "normalize": instance_of(bool | dict, "true, false or a mapping of VecNormalize's arguments"),
     "frame_stack": count(1, 1024),

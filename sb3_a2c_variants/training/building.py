@@ -8,11 +8,12 @@ from typing import Any
 import torch as th
 from gymnasium import spaces
 from stable_baselines3.common.policies import ActorCriticPolicy
+from stable_baselines3.common.preprocessing import is_image_space
 from stable_baselines3.common.torch_layers import CombinedExtractor
 
 from sb3_a2c_variants.buffer import VariantBuffer, extended
 from sb3_a2c_variants.common.rules import refuse_unknown_arguments
-from sb3_a2c_variants.common.spaces import refuse_unusable_keys, with_python_sizes
+from sb3_a2c_variants.common.spaces import fits_a_cnn, parts, refuse_unusable_keys, with_python_sizes
 from sb3_a2c_variants.normalization import normalizing
 from sb3_a2c_variants.training.settings import Settings
 
@@ -63,14 +64,25 @@ def make_policy(
     # Orthogonal weights take a large network far longer to draw than saved ones take to read.
     skips_init = will_be_loaded and kind.__module__.startswith(("stable_baselines3.", "sb3_contrib."))
     changes = {"ortho_init": False} if skips_init else {}
-    with with_python_sizes(observation_space) as space:
+    seen = _with_small_images_flat(observation_space) if extractor is CombinedExtractor else observation_space
+    with with_python_sizes(seen) as space:
         built = normalizing(kind) if settings.normalizes else kind
         policy = built(space, action_space, lr_schedule, use_sde=settings.use_sde, **kwargs | changes)
+    if seen is not observation_space:
+        policy.observation_space = observation_space
     if settings.normalizes:
         policy.add_normalizers(settings.normalize_observations, settings.normalize_values, settings.rescale_actions)
     if skips_init:
         policy.ortho_init = kwargs.get("ortho_init", True)
     return policy
+
+
+def _with_small_images_flat(space: Any) -> spaces.Space:
+    """SB3's ``CombinedExtractor`` gives every image a CNN, and fails on one that is too small. It flattens floats."""
+    small = [key for key, part in parts(space).items() if is_image_space(part) and not fits_a_cnn(part)]
+    if not small or not isinstance(space, spaces.Dict):
+        return space
+    return spaces.Dict([(key, spaces.Box(0, 1, part.shape) if key in small else part) for key, part in space.items()])
 
 
 def is_faster_on_cpu(policy: ActorCriticPolicy, settings: Settings, n_envs: int) -> bool:

@@ -3,29 +3,11 @@
 import gymnasium as gym
 import numpy as np
 import pytest
-import torch
 
 from sb3_a2c_variants.common.errors import SettingsError
 from sb3_a2c_variants.presets import load_preset
-from sb3_a2c_variants.presets.arguments import resolve_preset
 from sb3_a2c_variants.presets.environments import make_envs
 from sb3_a2c_variants.presets.wrapper_statistics import read_statistics, write_statistics
-
-
-def test_a_preset_becomes_constructor_arguments_and_run_settings():
-    arguments, run = resolve_preset(
-        "continuous", gamma=0.5, ent_coef=abs, policy_kwargs={"activation_fn": torch.nn.ELU}
-    )
-    assert run == {"n_envs": 8, "normalize": True}
-    assert (arguments["policy"], arguments["gamma"], arguments["ent_coef"]) == ("MlpPolicy", 0.5, abs)
-    assert arguments["policy_kwargs"]["activation_fn"] is torch.nn.ELU
-    assert arguments["policy_kwargs"]["optimizer_class"] is torch.optim.Adam
-    assert {type(key) for key in (*arguments, *arguments["policy_kwargs"])} == {str}
-
-
-@pytest.mark.parametrize("preset", [{"n_steps": 3}, {"base": {"n_steps": 3}}, {"envs": {"A-v0": {"n_steps": 3}}}])
-def test_a_mapping_is_a_preset(preset):
-    assert resolve_preset(preset, "A-v0") == ({"policy": "MlpPolicy", "n_steps": 3}, {})
 
 
 def test_a_preset_builds_on_another_beside_it(tmp_path):

@@ -15,6 +15,7 @@ import sb3_a2c_variants
 from sb3_a2c_variants.common.rules import FRACTION, suggestion
 from sb3_a2c_variants.presets.arguments import constructor_arguments
 from sb3_a2c_variants.presets.environments import make_envs, normalized
+from sb3_a2c_variants.presets.models import fitted
 from sb3_a2c_variants.presets.settings import NUMBER, RUN_RULES, STOCK_ALGORITHMS, Settings, count
 from sb3_a2c_variants.presets.signatures import TRUE_OR_FALSE
 from sb3_a2c_variants.schedules import as_schedule
@@ -50,11 +51,13 @@ def build_model(setup: Setup, seed: int, checkpoint: Path | None = None) -> Any:
     if setup.files:
         activate(setup)
     settings = setup.settings
-    algorithm, arguments = algorithm_class(settings["algorithm"]), _arguments(setup) | {"device": setup.device}
+    algorithm = algorithm_class(settings["algorithm"])
     env = build_envs(setup, training_seed(seed))
     try:
         env = normalized(env, settings.get("normalize", False), settings.get("gamma"))
         if checkpoint is None:
+            arguments = _arguments(setup, fitted(settings, env, settings["algorithm"] == "A3C"))
+            arguments["device"] = setup.device
             model = algorithm(env=env, seed=training_seed(seed), **arguments)
         else:
             model = algorithm.load_checkpoint(checkpoint, env=env, device=setup.device)
@@ -89,10 +92,10 @@ def _close(env: VecEnv) -> None:
     env.close()
 
 
-def _arguments(setup: Setup) -> Settings:
-    algorithm, settings = setup.settings["algorithm"], dict(setup.settings)
+def _arguments(setup: Setup, given: Settings) -> Settings:
+    algorithm, settings = given["algorithm"], dict(given)
     defaults = argument_defaults(algorithm)
-    for key, value in setup.settings.items():
+    for key, value in given.items():
         if key not in defaults and key not in RUN_RULES:
             raise StudyError(f"{algorithm} has no argument {key!r}. {_remedy(key, defaults)}", key)
         if key in defaults and setup.is_stock:

@@ -61,7 +61,7 @@ class Setup:
         """The ``device`` to ask the algorithm for. Left to itself, stock would put even a small MLP on a GPU."""
         device, network = self.settings.get("device", "auto"), self.settings.get("policy_kwargs")
         network = network if isinstance(network, dict) else {}
-        is_mlp = self.settings["policy"] == "MlpPolicy" and "features_extractor_class" not in network
+        is_mlp = self.settings.get("policy") == "MlpPolicy" and "features_extractor_class" not in network
         return (
             "cpu" if device == "auto" and is_mlp and _widest(network.get("net_arch")) <= _WIDEST_SMALL_LAYER else device
         )
@@ -76,7 +76,7 @@ def _widest(layers: Any) -> int:
 def references(settings: Settings) -> Iterator[str]:
     """Each setting that may name the user's code, as ``module:Name`` or ``./file.py:Name``. The environment first."""
     yield settings["env"]
-    yield settings["policy"]
+    yield settings.get("policy", "")
     yield from settings.get("measures", ())
     for wrapper in settings.get("wrappers", ()):
         yield from [wrapper] if isinstance(wrapper, str) else wrapper

@@ -49,11 +49,10 @@ def complete(layers: Sequence[Settings], root: Path, default_steps: int | None =
         RUN_RULES["n_envs"].require(key_in(settings, "n_workers"), n_envs)
     defaults = {
         "algorithm": "A2CVariant",
-        "policy": "MlpPolicy",
         "n_envs": n_envs,
         "eval": {"episodes": 10, "every": every, "deterministic": True},
     }
-    return merge(defaults, settings)
+    return merge(defaults, {} if "when" in settings else {"policy": "MlpPolicy"}, settings)
 
 
 def plain(value: Any, key: str) -> Any:
