@@ -13,16 +13,13 @@ import torch as th
 from gymnasium.utils import EzPickle
 from stable_baselines3.common.monitor import Monitor, ResultsWriter
 from stable_baselines3.common.policies import ActorCriticPolicy
-from stable_baselines3.common.vec_env import VecMonitor
+from stable_baselines3.common.vec_env import DummyVecEnv, VecEnvWrapper, VecMonitor
 
 
 def portable_envs(envs: list[gym.Env]) -> Callable[[], list[gym.Env]]:
     """A function to copy or pickle in place of ``envs``. Its copy returns whole copies of them."""
-    for layer in envs:
-        while isinstance(layer, gym.Wrapper):
-            if isinstance(layer, Monitor):
-                share_episode_file(layer)
-            layer = layer.env
+    for env in envs:
+        share_episode_files(env)
     # Box2D, MuJoCo and Atari environments pickle only their constructor's arguments.
     rebuilt = [env.unwrapped for env in envs if isinstance(env.unwrapped, EzPickle)]
     return partial(_mended_envs, envs, [(env, _picklable_attributes(env), _gravity(env)) for env in rebuilt])
@@ -42,11 +39,15 @@ def portable_policy(policy: ActorCriticPolicy) -> Callable[[], ActorCriticPolicy
     return deepcopy(partial(_mended_policy, policy, vars(policy.optimizer)), memo)
 
 
-def share_episode_file(monitor: Monitor | VecMonitor) -> None:
-    """Let the monitor and all its copies write to its file."""
-    if type(writer := monitor.results_writer) is ResultsWriter:
-        monitor.results_writer = EpisodeFile(Path(writer.file_handler.name), list(writer.logger.fieldnames))
+def share_episode_files(env: Any) -> None:
+    """Let each monitor in ``env`` write to its file alongside others: its copies, or those made in the same way."""
+    if isinstance(env, Monitor | VecMonitor) and type(writer := env.results_writer) is ResultsWriter:
+        env.results_writer = EpisodeFile(Path(writer.file_handler.name), list(writer.logger.fieldnames))
         writer.close()
+    if isinstance(env, gym.Wrapper | VecEnvWrapper):
+        share_episode_files(env.env if isinstance(env, gym.Wrapper) else env.venv)
+    for inner in env.envs if isinstance(env, DummyVecEnv) else ():
+        share_episode_files(inner)
 
 
 class EpisodeFile(ResultsWriter):

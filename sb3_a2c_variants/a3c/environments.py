@@ -29,7 +29,7 @@ from stable_baselines3.common.vec_env import (
 )
 
 from sb3_a2c_variants.a2c import A2CVariant
-from sb3_a2c_variants.a3c.copies import portable_envs, share_episode_file
+from sb3_a2c_variants.a3c.copies import portable_envs, share_episode_files
 from sb3_a2c_variants.envs import is_vector_env
 from sb3_a2c_variants.envs.statistics import normalizers
 
@@ -118,7 +118,7 @@ def _copier(env: Any) -> Wrapper | None:
     if _is_plain(env, VecNormalize):
         return partial(_normalized, cloudpickle.dumps(env))
     if _is_plain(env, VecMonitor):
-        share_episode_file(env)
+        share_episode_files(env)
         return partial(_monitored, env.info_keywords, env.results_writer, env.t_start)
     if _is_plain(env, VecTransposeImage):
         return partial(VecTransposeImage, skip=env.skip)
@@ -160,6 +160,7 @@ def _from_functions(functions: Sequence[Callable[[], Any]]) -> VecEnv:
     for env in made:
         if not (isinstance(env, gym.Env | VecEnv) or is_vector_env(env)):
             raise TypeError(f"The function given as env returned {env!r}, which is not an environment.")
+        share_episode_files(env)
     if len(made) == 1:
         return A2CVariant.wrap_env(made[0])
     if not all(isinstance(env, gym.Env) for env in made):

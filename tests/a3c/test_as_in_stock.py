@@ -2,6 +2,7 @@
 
 import gc
 import sys
+import threading
 from copy import deepcopy
 from functools import partial
 from pathlib import Path
@@ -160,13 +161,20 @@ def test_copies_of_box2d_in_processes_keep_what_was_set():
     assert len(seen) == 5 and tuple(deepcopy(portable_envs(env.envs))()[0].unwrapped.world.gravity) == (0, 0)
 
 
-@BACKENDS
-@pytest.mark.parametrize("form", ["environment", "VecEnv"])
+@pytest.mark.parametrize(
+    ("form", "backend"),
+    [("environment", "thread"), ("environment", "process"), ("VecEnv", "process"), ("function", "thread")],
+)
 def test_every_episode_reaches_a_monitors_file(backend, form, tmp_path):
-    if form == "environment":
-        env = Monitor(Scripted(delay=1e-4), str(tmp_path), info_keywords=("level",))
-    else:
+    def monitored():
+        with one_at_a_time:
+            return Monitor(Scripted(delay=1e-4), str(tmp_path), info_keywords=("level",))
+
+    one_at_a_time = threading.Lock()
+    if form == "VecEnv":
         env = make_vec_env(Scripted, 2, monitor_dir=str(tmp_path), monitor_kwargs={"info_keywords": ("level",)})
+    else:
+        env = monitored if form == "function" else monitored()
     with A3C("MlpPolicy", env, n_workers=2, backend=backend) as model:
         returns = sorted(episode["r"] for episode in model.learn(400).ep_info_buffer)
     rows = load_results(str(tmp_path))

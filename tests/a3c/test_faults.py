@@ -18,7 +18,7 @@ import pytest
 from stable_baselines3.common.vec_env import DummyVecEnv
 
 from sb3_a2c_variants import A3C
-from tests.a3c.toys import Calls, Scripted, fails_once, noted, weights
+from tests.a3c.toys import Calls, DyingSGD, Scripted, fails_once, noted, weights
 from tests.long_runs import wait_for
 
 BACKENDS = ["thread", "process"]
@@ -118,6 +118,16 @@ def test_a_failed_environment_is_replaced(backend, fault, tmp_path):
             model.learn(1000)
         # The failed environment's three whole rollouts count, and the one that it broke does not.
         assert sum(model.env.get_attr("steps")) + 15 == model.num_timesteps >= 1000
+
+
+def test_a_process_that_dies_with_the_lock_and_unreported_updates_is_replaced(tmp_path):
+    policy_kwargs = {"optimizer_class": DyingSGD, "optimizer_kwargs": {"flag": str(tmp_path / "died")}}
+    model = A3C(
+        "MlpPolicy", Scripted, n_workers=2, backend="process", max_worker_restarts=1, policy_kwargs=policy_kwargs
+    )
+    with model, pytest.warns(RuntimeWarning, match="killed by signal 9"):
+        model.learn(1500, Calls())
+    assert 1500 <= model.num_timesteps == 5 * next(iter(model.policy.optimizer.state.values()))["count"]
 
 
 def test_restarts_run_out(tmp_path):

@@ -86,6 +86,20 @@ class CountingSGD(th.optim.SGD):
         super().step()
 
 
+class DyingSGD(CountingSGD):
+    """Kills the process that takes the 20th step, once."""
+
+    def __init__(self, parameters, lr, flag):
+        super().__init__(parameters, lr)
+        self.flag = Path(flag)
+
+    def step(self):
+        super().step()
+        if next(iter(self.state.values()))["count"] == 20 and not self.flag.exists():
+            self.flag.touch()
+            os.kill(os.getpid(), 9)
+
+
 class Calls(BaseCallback):
     def __init__(self, on_step=None, on_rollout_end=None):
         super().__init__()
