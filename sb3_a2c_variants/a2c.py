@@ -310,7 +310,7 @@ class A2CVariant(OnPolicyAlgorithm):
         archive = Archive(path)
         model = cls._read(archive, device, custom_objects or {}, kwargs, print_system_info)
         if env is not None:
-            model._attach(env, force_reset)
+            model._attach(env, force_reset)  # noqa: SLF001
         loading.warn_of_missing_statistics(archive, model.get_vec_normalize_env(), has_env=model.env is not None)
         return model
 
@@ -331,7 +331,7 @@ class A2CVariant(OnPolicyAlgorithm):
         archive = Archive(path)
         run.refuse_unless_resumable(archive, kwargs)
         model = cls._read(archive, device, custom_objects or {}, kwargs, exact=True)
-        model._attach(env, force_reset=True, overwrite_statistics=True)
+        model._attach(env, force_reset=True, overwrite_statistics=True)  # noqa: SLF001
         run.restore(archive, model.env, model.collector, model.rollout_buffer, model.device)  # type: ignore[arg-type]
         return model
 
@@ -372,7 +372,7 @@ class A2CVariant(OnPolicyAlgorithm):
         )
         vars(model).pop(OUR_KEY, None)
         model.learner.load_state_dict(model.learner.state_dict() | loading.learner_state(archive, model.ent_coef))
-        model._vec_normalize_env = model._vec_normalize_env or made_usable(normalization)
+        model._vec_normalize_env = model._vec_normalize_env or made_usable(normalization)  # noqa: SLF001
         return model
 
     def _attach(self, env: Any, force_reset: bool, overwrite_statistics: bool = False) -> None:
@@ -457,7 +457,7 @@ class A2CVariant(OnPolicyAlgorithm):
         """An environment, a ``VectorEnv`` or a ``VecEnv`` as the ``VecEnv`` that a model would train on."""
         env = VectorEnvAdapter(env) if is_vector_env(env) else env
         refuse_unsupported(env.observation_space, env.action_space)
-        return OnPolicyAlgorithm._wrap_env(env, verbose, monitor_wrapper)
+        return OnPolicyAlgorithm._wrap_env(env, verbose, monitor_wrapper)  # noqa: SLF001
 
     _wrap_env = wrap_env
 

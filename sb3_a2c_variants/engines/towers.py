@@ -12,7 +12,7 @@ from stable_baselines3.common.policies import ActorCriticPolicy
 from stable_baselines3.common.torch_layers import MlpExtractor
 from torch import nn
 
-from sb3_a2c_variants.engines.numba.activations import activation_code
+from sb3_a2c_variants.engines.activations import activation_code
 from sb3_a2c_variants.normalization import PopArt
 
 Matrices = list[np.ndarray]

@@ -8,7 +8,7 @@ import torch as th
 from torch import nn
 
 from sb3_a2c_variants import A2CVariant
-from sb3_a2c_variants.engines.numba.activations import activate, activation_code
+from sb3_a2c_variants.engines.activations import activate, activation_code
 from tests.reference import assert_trains_as_the_reference
 from tests.toy_envs import diaries
 

@@ -14,10 +14,10 @@ from sb3_a2c_variants.common.overrides import overridden
 from sb3_a2c_variants.common.spaces import Observations
 from sb3_a2c_variants.common.threads import limited_threads
 from sb3_a2c_variants.compat.torch import has_global_hook, has_gradient_hook, has_hook
+from sb3_a2c_variants.engines.activations import IDENTITY, activation_code, has_settings
 from sb3_a2c_variants.engines.base import NetworkEngine, NetworkOutputs
 from sb3_a2c_variants.engines.distributions import Distribution, Head
 from sb3_a2c_variants.engines.fused_optimizer import FusedOptimizer, why_not_fused
-from sb3_a2c_variants.engines.numba.activations import IDENTITY, activation_code, has_settings
 from sb3_a2c_variants.engines.numba.features import feature_encoder
 from sb3_a2c_variants.engines.numba.mlp import ActingPass, Mlp
 from sb3_a2c_variants.engines.towers import Pass, Tower, towers_of, why_not_towers

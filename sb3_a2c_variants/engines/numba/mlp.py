@@ -7,8 +7,8 @@ import numpy as np
 from torch import nn
 
 from sb3_a2c_variants.common.kernels import FLOAT32, lean_kernel, lean_subkernel, sized_for, subkernel
+from sb3_a2c_variants.engines.activations import activate
 from sb3_a2c_variants.engines.fused_optimizer import FusedOptimizer
-from sb3_a2c_variants.engines.numba.activations import activate
 
 # The columns of ``Mlp.layers``. UNITS counts the hidden units before this layer's own.
 WEIGHT, BIAS, FAN_IN, FAN_OUT, ACTIVATION, UNITS = range(6)
