@@ -48,6 +48,7 @@ SAME_UPDATES = {
     "lstm": (cartpoles, {"policy": "MlpLstmPolicy", "policy_kwargs": {"lstm_hidden_size": 8}}),
     "large": (cartpoles, {"policy_kwargs": LARGE}),
     "normalizers": (partial(make_vec_env, "Pendulum-v1", 2), NORMALIZERS | {"rescale_actions": True}),
+    "natural gradient": (cartpoles, NORMALIZERS | {"natural_gradient": True}),
     "adagrad": (cartpoles, {"policy_kwargs": {"optimizer_class": th.optim.Adagrad}}),
     "batch norm": (cartpoles, {"policy_kwargs": {"features_extractor_class": BatchNormExtractor}}),
 }
