@@ -33,7 +33,7 @@ from sb3_a2c_variants.compat.sb3 import Forwarded
 from sb3_a2c_variants.engines import EngineSelector
 from sb3_a2c_variants.engines.noise import Noise
 from sb3_a2c_variants.envs import VectorEnvAdapter, is_vector_env
-from sb3_a2c_variants.envs.statistics import made_usable, with_statistics
+from sb3_a2c_variants.envs.statistics import made_usable, to_store, with_statistics
 from sb3_a2c_variants.persistence import evaluations, loading, run, saving
 from sb3_a2c_variants.persistence.archive import OUR_KEY, Archive, PathOrFile, atomic_file
 from sb3_a2c_variants.presets.loading import Preset
@@ -339,7 +339,7 @@ class A2CVariant(OnPolicyAlgorithm):
         state_dicts, variables = self._get_torch_save_params()
         left_out = {*exclude, *self._excluded_save_params()} - {*include}
         left_out |= {name.partition(".")[0] for name in state_dicts + variables}
-        everything = vars(self) | Forwarded.values_of(self) | {saving.NORMALIZATION: self._vec_normalize_env}
+        everything = vars(self) | Forwarded.values_of(self) | {saving.NORMALIZATION: to_store(self._vec_normalize_env)}
         attributes = {name: value for name, value in everything.items() if name not in left_out}
         with saving.naming_what_fails(attributes):
             data = saving.tables(attributes, self.argument_names(), self.learner, self._progress(), notes)

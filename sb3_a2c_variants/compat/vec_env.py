@@ -11,6 +11,7 @@ from stable_baselines3.common.vec_env import (
     SubprocVecEnv,
     VecEnv,
     VecFrameStack,
+    VecMonitor,
     VecNormalize,
     VecTransposeImage,
 )
@@ -24,6 +25,7 @@ SKIPPED_METHODS: dict[type, tuple[str, ...]] = {
     RunningMeanStd: ("update", "update_from_moments"),
     VecFrameStack: _STEP_AND_RESET,
     StackedObservations: ("update",),
+    VecMonitor: _STEP_AND_RESET,
     VecTransposeImage: _STEP_AND_RESET,
 }
 

@@ -1,7 +1,8 @@
 """``VecNormalize``'s statistics are part of a model: without them its weights mean nothing."""
 
 import warnings
-from copy import deepcopy
+from copy import copy, deepcopy
+from typing import Any
 
 import numpy as np
 from stable_baselines3.common.running_mean_std import RunningMeanStd
@@ -30,10 +31,24 @@ def running_statistics(wrapper: VecNormalize, unused_too: bool = False) -> dict[
     return {"returns": wrapper.ret_rms, "observations": observed}
 
 
+def to_store(wrapper: VecNormalize | None) -> VecNormalize | None:
+    """SB3 pickles it without the layers under it, so a second ``VecNormalize`` among those goes into an attribute."""
+    if wrapper is None or (inner := _next_inner(wrapper)) is None:
+        return wrapper
+    stored: Any = made_usable(copy(wrapper))
+    stored.inner_normalizer = to_store(inner)
+    return stored
+
+
+def _next_inner(wrapper: VecNormalize) -> VecNormalize | None:
+    return vars(wrapper).get("inner_normalizer") if wrapper.venv is None else unwrap_vec_normalize(wrapper.venv)
+
+
 def made_usable(unpickled: VecNormalize | None) -> VecNormalize | None:
     """Until it has an environment, an unpickled ``VecNormalize`` can be neither copied nor saved again."""
     if unpickled is not None:
         unpickled.class_attributes, unpickled.returns = {}, np.zeros(unpickled.num_envs)
+        made_usable(_next_inner(unpickled))
     return unpickled
 
 
@@ -46,6 +61,13 @@ def with_statistics(env: VecEnv, trained: VecNormalize | None, overwrite: bool =
     present = unwrap_vec_normalize(env)
     if trained is None or present is trained:
         return env
+    if (inner := _next_inner(trained)) is not None:
+        if present is None or _next_inner(present) is None:
+            raise ValueError(
+                "The model was trained under several VecNormalize wrappers, and this environment has fewer. "
+                "Put new ones where they were, and the statistics will be loaded into them."
+            )
+        with_statistics(present.venv, inner, overwrite)
     if present is None:
         return _wrapped(env, trained)
     if _describe(trained) != _describe(present):

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import torch as th
 from gymnasium import spaces
-from stable_baselines3.common.vec_env import DummyVecEnv, VecEnvWrapper, VecFrameStack, VecMonitor, VecNormalize
+from stable_baselines3.common.vec_env import DummyVecEnv, VecCheckNan, VecEnvWrapper, VecFrameStack, VecNormalize
 
 from sb3_a2c_variants import A2CVariant
 from sb3_a2c_variants.checkpoint import AutoCheckpoint, latest_checkpoint
@@ -73,7 +73,7 @@ def test_an_observation_may_come_in_any_form_of_array(engine, form):
     np.testing.assert_array_equal(*(model.predict(each, deterministic=True)[0] for each in (form(batch), batch)))
 
 
-@pytest.mark.parametrize("wrap", [lambda env: env, VecMonitor], ids=["shortcut", "SB3's loop"])
+@pytest.mark.parametrize("wrap", [lambda env: env, VecCheckNan], ids=["shortcut", "SB3's loop"])
 @pytest.mark.parametrize(
     ("observations", "edit", "message"),
     [

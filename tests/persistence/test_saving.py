@@ -301,6 +301,20 @@ def test_a_new_vec_normalize_gets_the_saved_statistics(path, normalized):
     np.testing.assert_array_equal(env.normalize_obs(STATES), normalized)
 
 
+def test_a_second_vec_normalize_gets_its_own_statistics(path):
+    def two_layers():
+        return VecNormalize(VecFrameStack(VecNormalize(cartpoles(), norm_reward=False), 2), norm_obs=False)
+
+    model = small_model(two_layers()).learn(60)
+    model.save(path)
+    A2CVariant.load(path).save(path)
+    env = A2CVariant.load(path, two_layers()).env
+    np.testing.assert_array_equal(env.venv.venv.obs_rms.var, model.env.venv.venv.obs_rms.var)
+    assert env.ret_rms.var == model.env.ret_rms.var
+    with pytest.raises(ValueError, match="has fewer"):
+        A2CVariant.load(path, VecNormalize(VecFrameStack(cartpoles(), 2), norm_obs=False))
+
+
 def test_an_environment_without_one_is_wrapped(path, normalized):
     with pytest.warns(UserWarning, match="has been wrapped"):
         model = A2CVariant.load(path, gym.make("CartPole-v1"))

@@ -12,6 +12,7 @@ from stable_baselines3.common.vec_env import (
     StackedObservations,
     VecEnv,
     VecFrameStack,
+    VecMonitor,
     VecNormalize,
     VecTransposeImage,
 )
@@ -25,12 +26,14 @@ from sb3_a2c_variants.envs.layers import layers
 from sb3_a2c_variants.envs.statistics import running_statistics
 from sb3_a2c_variants.envs.stepping.dummy import DummyShortcut
 from sb3_a2c_variants.envs.stepping.frames import FrameStackShortcut, TransposeShortcut
+from sb3_a2c_variants.envs.stepping.monitor import MonitorShortcut
 from sb3_a2c_variants.envs.stepping.normalizing import NormalizeShortcut
 from sb3_a2c_variants.envs.stepping.own_code import OwnCode
 
 WRAPPER_SHORTCUTS: dict[type, Any] = {
     VecNormalize: NormalizeShortcut,
     VecFrameStack: FrameStackShortcut,
+    VecMonitor: MonitorShortcut,
     VecTransposeImage: TransposeShortcut,
 }
 
@@ -125,4 +128,4 @@ def _skipped_objects(layer: VecEnv) -> list[tuple[Any, type]]:
         return [(layer, VecNormalize), *((each, RunningMeanStd) for each in running_statistics(layer).values())]
     if isinstance(layer, VecFrameStack):
         return [(layer, VecFrameStack), (layer.stacked_obs, StackedObservations)]
-    return [(layer, kind) for kind in (DummyVecEnv, VecTransposeImage) if isinstance(layer, kind)]
+    return [(layer, kind) for kind in (DummyVecEnv, VecMonitor, VecTransposeImage) if isinstance(layer, kind)]

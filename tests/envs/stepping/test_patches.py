@@ -10,6 +10,7 @@ from stable_baselines3.common.running_mean_std import RunningMeanStd
 from stable_baselines3.common.vec_env import (
     DummyVecEnv,
     SubprocVecEnv,
+    VecCheckNan,
     VecFrameStack,
     VecMonitor,
     VecNormalize,
@@ -28,7 +29,7 @@ from tests.toy_envs import OBSERVATION_SPACES, Diary, diaries
 
 def every_shortcut():
     images = diaries(observations=spaces.Box(0, 255, (5, 5, 1), np.uint8))
-    return VecNormalize(VecTransposeImage(VecFrameStack(images, 2)))
+    return VecNormalize(VecTransposeImage(VecFrameStack(VecMonitor(images), 2)))
 
 
 def instance_of(kind, env):
@@ -137,7 +138,7 @@ class Inspected(Diary):
 
 @pytest.mark.parametrize("base", [DummyVecEnv, lambda makers: SubprocVecEnv(makers, start_method="fork")])
 def test_closing_leaves_the_environments_as_they_were(base):
-    env = seeded(VecMonitor(base([Inspected] * 2)))
+    env = seeded(VecCheckNan(base([Inspected] * 2)))
     before, stepper = env.env_method("traces"), Stepper(env, str)
     for _ in range(2):
         stepper.refresh()
@@ -149,7 +150,7 @@ def test_closing_leaves_the_environments_as_they_were(base):
 
 
 def test_a_users_own_step_on_an_environment_runs_and_is_kept():
-    env = VecMonitor(DummyVecEnv([Diary]))
+    env = VecCheckNan(DummyVecEnv([Diary]))
     single = env.venv.envs[0]
     single.step = own = lambda action: (single.observation, 7.0, False, False, {})
     stepper = Stepper(env, str)
@@ -169,7 +170,7 @@ def test_a_callback_may_replace_the_environments_under_vec_normalize():
 
 
 def test_learning_leaves_no_guard_behind_even_after_an_error():
-    model = small_model(VecMonitor(DummyVecEnv([Diary] * 2)))
+    model = small_model(VecCheckNan(DummyVecEnv([Diary] * 2)))
     with pytest.raises(ZeroDivisionError):
         model.learn(20, At(6, lambda _: 1 / 0))
     assert not {"step", "reset"} & set(vars(model.env.venv.envs[0]))
