@@ -1,4 +1,4 @@
-"""How often the report's 95% intervals hold the truth, and how often it calls two equal variants different.
+"""How often the report's 95% intervals hold the truth.
 
 python -m benchmarks.interval_coverage [--trials 2000] [--seeds 3 5 10 20]
 """
@@ -36,16 +36,13 @@ def iqm_coverage(draw, rng, n_envs, seeds, trials):
 
 
 def compare(draw, rng, n_envs, seeds, trials, shift):
-    """The true probability of improvement, and the estimate and p-value of each trial."""
+    """The true probability of improvement, and the estimate of each trial."""
 
     def pair(size):
         return [scores + shift for scores in strata(draw, rng, n_envs, size)], strata(draw, rng, n_envs, size)
 
     truth = np.mean([np.mean(x > y) + np.mean(x == y) / 2 for x, y in zip(*pair(LARGE), strict=True)])
-    estimates, p_values = zip(
-        *(statistics.probability_of_improvement(*pair(seeds)) for _ in range(trials)), strict=True
-    )
-    return truth, np.array(estimates), np.array(p_values)
+    return truth, np.array([statistics.probability_of_improvement(*pair(seeds))[0] for _ in range(trials)])
 
 
 def main():
@@ -53,15 +50,14 @@ def main():
     parser.add_argument("--trials", type=int, default=2000)
     parser.add_argument("--seeds", type=int, nargs="+", default=[3, 5, 10, 20])
     options = parser.parse_args()
-    print("| seeds | environments | scores | IQM, plain | IQM, ours | P(improve), ours | false verdicts |")
-    print("|---|---|---|---|---|---|---|")
+    print("| seeds | environments | scores | IQM, plain | IQM, ours | P(improve), ours |")
+    print("|---|---|---|---|---|---|")
     for seeds in options.seeds:
         for n_envs in (1, 3):
             for name, draw in SCORES.items():
                 case = (draw, np.random.default_rng([seeds, n_envs]), n_envs, seeds, options.trials)
-                truth, estimates, _ = compare(*case, shift=1.5)
-                *_, p_values = compare(*case, shift=0)
-                shares = [*iqm_coverage(*case), holds(*estimates.T[1:], truth), np.mean(p_values < 0.05)]
+                truth, estimates = compare(*case, shift=1.5)
+                shares = [*iqm_coverage(*case), holds(*estimates.T[1:], truth)]
                 cells = ["none claimed" if np.isnan(share) else f"{share:.1%}" for share in shares]
                 print(f"| {seeds} | {n_envs} | {name} | {' | '.join(cells)} |", flush=True)
 

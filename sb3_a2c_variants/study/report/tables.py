@@ -63,7 +63,7 @@ def measures(results: Analysis) -> pd.DataFrame:
     last = curves.groupby(["env", "variant", "seed"], sort=False)[results.measures].last().astype(float)
     table = last.groupby(["env", "variant"], sort=False).agg(_iqm_of_known).dropna(how="all")
     for name in table:
-        digits = _digits(table[name].abs().max())
+        digits = _digits(table[name].abs().max() or 0.1)
         table[name] = [number(value, digits) for value in table[name]]
     table = table.rename(columns=lambda name: name.replace("_", " ")).rename_axis(["Environment", "Variant"])
     return table.reset_index(allow_duplicates=True)

@@ -136,11 +136,11 @@ class Watch:
             if part in ("site-packages", "dist-packages"):
                 self._read.update((INSTALLED + name.partition(".")[0], "") for name in parts[place + 1 : place + 2])
                 return
-        if any(_is_under(path, folder) for folder in self._ignored):
+        is_on_import_path = os.path.abspath(path) in map(os.path.abspath, sys.path)
+        if is_on_import_path or any(_is_under(path, folder) for folder in self._ignored):
             return
         if flags is None:
-            is_listed_for_imports = os.path.abspath(path) in map(os.path.abspath, sys.path)
-            if not is_listed_for_imports and not os.path.exists(f"{path}/__init__.py"):
+            if not os.path.exists(f"{path}/__init__.py"):  # Imports list the folders of packages.
                 self._read.setdefault(f"{path}/", current_digest(f"{path}/"))
             return
         if flags & (os.O_WRONLY | os.O_RDWR):
