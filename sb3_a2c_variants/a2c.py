@@ -45,15 +45,14 @@ from sb3_a2c_variants.training.collector import Collector, Phase
 from sb3_a2c_variants.training.conflicts import refuse_conflicts, refuse_normalizing_twice
 from sb3_a2c_variants.training.learner import Learner
 from sb3_a2c_variants.training.predictor import Predictor
-from sb3_a2c_variants.training.settings import Progress, Settings, documented
+from sb3_a2c_variants.training.settings import NO_ATTRIBUTE, Progress, Settings, Watched, takes_settings
 
 STEPS = number("a number", lambda value: value == value)
-# The arguments that SB3's own constructor takes, and those that it makes no attribute of.
+# The arguments that SB3's own constructor takes.
 FOR_SB3 = inspect.signature(OnPolicyAlgorithm).parameters.keys() & Settings.rules()
-NO_ATTRIBUTE = {"use_rms_prop", "rms_prop_eps", "stats_window_size"}
 
 
-@documented
+@takes_settings
 class A2CVariant(OnPolicyAlgorithm):
     """
     Advantage Actor Critic with every variant as a switch. With stock ``A2C``'s arguments alone it is that algorithm.
@@ -75,6 +74,8 @@ class A2CVariant(OnPolicyAlgorithm):
     until_learn_ends: ExitStack | None = None
     """During ``learn()``, a stack that is unwound however it ends. Callbacks may put their clean-up on it."""
 
+    policy: Any = Watched()
+    lr_schedule: Any = Watched()
     _locals_class: ClassVar[type[Locals]] = Locals
     _last_obs: Any = Forwarded("collector", "observations")
     _last_episode_starts: Any = Forwarded("collector", "episode_starts")
@@ -422,22 +423,18 @@ class A2CVariant(OnPolicyAlgorithm):
         if not loading_onto:  # Loading the optimizer's state would undo an engine's work.
             self.engines.current()
 
-    def __setattr__(self, name: str, value: Any) -> None:
-        if name != "num_timesteps" and "learner" in self.__dict__:
+    def change_setting(self, name: str, value: Any) -> None:
+        """What ``model.gamma = 0.9`` does: check a setting, and hand it to the parts that use it."""
+        if "learner" in vars(self):
             if name == "policy":
                 self.engines.policy = value
-            elif name == "lr_schedule":  # SB3's way of changing the rate
-                self._configure(self.settings.changed("learning_rate", value))
-            elif name in self.settings.rules():
-                self._change_setting(name, value)
-        super().__setattr__(name, value)
-
-    def _change_setting(self, name: str, value: Any) -> None:
-        self._configure(self.settings.changed(name, value))
-        if name == "learning_rate":
-            vars(self)["lr_schedule"] = as_schedule(value)
-        elif name in ("gamma", "gae_lambda", "bootstrap_steps"):
-            setattr(self.rollout_buffer, name, value)
+            else:  # Setting lr_schedule is SB3's way of changing the rate.
+                self._configure(self.settings.changed("learning_rate" if name == "lr_schedule" else name, value))
+            if name == "learning_rate":
+                vars(self)["lr_schedule"] = as_schedule(value)
+            elif name in ("gamma", "gae_lambda", "bootstrap_steps"):
+                setattr(self.rollout_buffer, name, value)
+        vars(self)[name] = value
 
     def _configure(self, settings: Settings) -> None:
         if self.until_learn_ends:  # Between calls, settings may conflict on their way to a sound state.

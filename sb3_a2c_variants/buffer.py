@@ -1,6 +1,7 @@
 """The rollout buffer: it holds the transitions and computes their targets."""
 
 from functools import cache, lru_cache
+from operator import attrgetter
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
@@ -21,6 +22,7 @@ FLATTENED = ("observations", "actions", "values", "log_probs", "advantages", "re
 
 # A fast path stands in for these of SB3's methods, unless a user has changed them.
 REPLACED = ("reset", "add", "compute_returns_and_advantage", "get", "_get_samples")
+_replaced = attrgetter(*REPLACED)
 
 Memory = Any
 """A recurrent policy's state, an array with the environments on its second-last axis; otherwise ``None``."""
@@ -80,13 +82,16 @@ class VariantBuffer(RolloutBuffer):
     def find_own_methods(self) -> None:
         """Set ``own_methods``: those that a subclass or a patch has changed, which must then be called."""
         ours = DictVariantBuffer if isinstance(self, DictRolloutBuffer) else VariantBuffer
-        self.own_methods = {name for name in REPLACED if overridden(self, ours, name)}
         stock = ours.__bases__[-1]
+        if (methods := (_replaced(self), _replaced(stock))) == vars(self).get("_methods"):
+            return
+        self.own_methods = {name for name in REPLACED if overridden(self, ours, name)}
         if name := overridden(stock, stock, "reset", "compute_returns_and_advantage"):
             raise ValueError(
                 f"{stock.__name__}.{name} has been patched, but this buffer has one of its own, so the patch would "
                 "be ignored. Put it in a subclass, and pass that as rollout_buffer_class."
             )
+        self._methods = methods
 
     def reset(self) -> None:
         # New arrays, as in stock: a callback may have kept the old ones.
@@ -174,7 +179,11 @@ class VariantBuffer(RolloutBuffer):
 
     def state_dict(self) -> dict[str, Any]:
         """A rollout that is not yet complete, for a checkpoint."""
-        state = {name: value for name, value in vars(self).items() if name not in ("device", "_layout", "own_methods")}
+        state = {
+            name: value
+            for name, value in vars(self).items()
+            if name not in ("device", "_layout", "_methods", "own_methods")
+        }
         return state | {"bootstraps": [tuple(each) for each in self.bootstraps]}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:

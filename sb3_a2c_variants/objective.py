@@ -32,12 +32,13 @@ def fill_loss_derivatives(
     vf_coef: float,
     baseline: bool,
     normalize: bool,
+    unit: float,
     out: np.ndarray,
 ) -> tuple[float, float, float, float]:
     """
     Fill ``out`` with the derivatives by log-probability, entropy and value, the targets held constant.
 
-    The loss is the sum over the ``counted`` samples, over ``divisor``.
+    The loss is the sum over the ``counted`` samples, over ``divisor``. Values and advantages are measured in ``unit``.
 
     :return: Their mean policy loss, entropy and squared value error, and the explained variance.
     """
@@ -47,7 +48,7 @@ def fill_loss_derivatives(
     weights, old_errors = np.empty(n, targets.dtype), np.empty(n, targets.dtype)
     for j in range(n):
         # Without a baseline the weight is A + rho * V: the target, unless V-trace has cut rho.
-        weights[j] = advantages[j] if baseline else targets[j] - (1 - ratios[j]) * old_values[j]
+        weights[j] = (advantages[j] if baseline else targets[j] - (1 - ratios[j]) * old_values[j]) / unit
         old_errors[j] = targets[j] - old_values[j]
 
     count, mean, squares = _moments(weights, counted)
@@ -57,11 +58,12 @@ def fill_loss_derivatives(
     for j in range(n):
         out[0, j] = out[1, j] = out[2, j] = 0.0
         if counted[j]:
-            weight, error = (weights[j] - shift) / scale, float(targets[j]) - values[j]
+            weight, error = (weights[j] - shift) / scale, (float(targets[j]) - values[j]) / unit
             policy_loss -= log_probs[j] * weight
             entropy += entropies[j]
             value_loss += error * error
-            out[0, j], out[1, j], out[2, j] = -weight / divisor, -ent_coef / divisor, -2 * vf_coef * error / divisor
+            out[0, j], out[1, j] = -weight / divisor, -ent_coef / divisor
+            out[2, j] = -2 * vf_coef * error / (unit * divisor)
 
     spread = _moments(targets, counted)[2]
     explained = 1 - _moments(old_errors, counted)[2] / spread if spread > 0 else math.nan
@@ -158,6 +160,7 @@ def loss(
         float(vf_coef),
         bool(baseline),
         bool(normalize_advantage),
+        1.0,
         out,
     )
     d_values = np.append(out[2], 0.0) if stop_gradient else through_targets(out[2], estimates.trace)[0].ravel()

@@ -20,7 +20,7 @@ from sb3_a2c_variants.common.rules import FLAG, NONE, POSITIVE, one_of, whole
 from sb3_a2c_variants.common.system import usable_cores
 from sb3_a2c_variants.envs import is_vector_env
 from sb3_a2c_variants.envs.state import NotRestorable
-from sb3_a2c_variants.training.settings import Settings, argument, documented
+from sb3_a2c_variants.training.settings import Settings, argument, takes_settings
 
 DEFAULT_WORKERS = 4
 
@@ -52,7 +52,7 @@ class A3CSettings(Settings):
     )
 
 
-@documented
+@takes_settings
 class A3C(A2CVariant):
     """
     Asynchronous Advantage Actor Critic (Mnih et al. 2016). It takes every argument of :class:`A2CVariant`.

@@ -1,6 +1,7 @@
 """Clipping and RMSprop, ``RMSpropTFLike`` or Adam in one compiled call, on flat arrays that torch's tensors view."""
 
 import math
+from operator import attrgetter, is_
 from pickle import PickleBuffer
 from typing import Any, NamedTuple
 
@@ -22,6 +23,7 @@ f32 = np.float32
 TINY = f32(1e-36)
 # Each parameter starts on a cache line, so that no SIMD load straddles two.
 LINE = 16
+_grad = attrgetter("grad")
 
 
 class Rule(NamedTuple):
@@ -109,8 +111,8 @@ class FusedOptimizer(Optimizer):
 
     def show_gradients(self) -> None:
         """Make ``gradients`` each parameter's ``.grad``, which a user's own backward pass may have replaced."""
-        for parameter, view in zip(self.parameters, self._gradient_views, strict=False):
-            if parameter.grad is not view:
+        if not all(map(is_, map(_grad, self.parameters), self._gradient_views)):
+            for parameter, view in zip(self.parameters, self._gradient_views, strict=True):
                 parameter.grad = view
 
     def step(self, critic_learning_rate: float | None, max_grad_norm: float) -> float:

@@ -79,7 +79,7 @@ class Collector:
     def reset(self) -> None:
         """Begin new episodes in all environments."""
         self.observations, self.phase = None, Phase.IDLE
-        self.observations = map_parts(np.ndarray.copy, self._stepper.reset())
+        self.observations = self._stepper.reset()
         self.episode_starts, self.memory = np.ones(self.env.num_envs, bool), None
 
     def collect(self, callback: BaseCallback, buffer: VariantBuffer, n_steps: int) -> bool:
@@ -191,9 +191,7 @@ class Collector:
             if True in dones.tolist():  # Several times faster than dones.any().
                 self._end_episodes(engine, buffer, dones.nonzero()[0].tolist(), rewards, infos, memory)
             buffer.add_step(self.observations, self.episode_starts, masks, actions, rewards, values, log_probs)
-            # Copies, because an environment may write its next step into the same arrays.
-            self.observations = map_parts(np.ndarray.copy, new_obs)
-            self.episode_starts, self.memory = dones.copy(), memory
+            self.observations, self.episode_starts, self.memory = new_obs, dones, memory
         return bool(going_on)
 
     def _end_episodes(

@@ -134,7 +134,10 @@ class Learner:
         losses = fill_loss_derivatives(
             log_probs,
             entropies,
-            *(_flat(each, unit) for each in (values, buffer.advantages, buffer.returns, buffer.values)),
+            values,
+            as_float32(buffer.advantages).ravel(),
+            as_float32(buffer.returns).ravel(),
+            as_float32(buffer.values).ravel(),
             ones((size,), np.float32) if buffer.ratios is None else buffer.ratios.ravel(),
             counted,
             divisor,
@@ -142,6 +145,7 @@ class Learner:
             float(settings.vf_coef),
             bool(settings.baseline),
             bool(settings.normalize_advantage),
+            unit,
             derivatives,
         )
 
@@ -152,11 +156,11 @@ class Learner:
             d_values = np.concatenate([d_all_values.ravel(), *buffer.time_limit_derivatives(d_rewards)])
         elif vtrace:
             d_values = np.concatenate([d_values, np.zeros(len(values) - size, np.float32)])
-        backward(derivatives[0], derivatives[1], _flat(d_values, unit))
+        backward(derivatives[0], derivatives[1], d_values)
         gradient = Gradient(*losses, ent_coef, batch, counted, samples, derivatives.reshape(3, -1, buffer.n_envs))
         if settings.natural_gradient:
             gradient.towers = towers()
-            gradient.value_errors = d_values * (-divisor / (2 * settings.vf_coef) if settings.vf_coef else 0.0)
+            gradient.value_errors = d_values * (-unit * divisor / (2 * settings.vf_coef) if settings.vf_coef else 0.0)
         return gradient
 
     def apply(self, gradient: Gradient, progress: Progress) -> dict[str, float]:
@@ -249,11 +253,6 @@ class Learner:
         steps_back, env = divmod(int(sizes.ravel()[::-1].argmax()), n_envs := sizes.shape[1])
         env, step = self.first_env + n_envs - 1 - env, progress.steps - steps_back * n_envs
         return Divergence.of("gradient", f"environment {env} at step {step}")
-
-
-def _flat(numbers: np.ndarray, unit: float) -> np.ndarray:
-    flat = as_float32(numbers).ravel()
-    return flat if unit == 1 else flat / unit
 
 
 @cache

@@ -6,10 +6,12 @@ from pathlib import Path
 from stable_baselines3.common.logger import Logger, configure
 from stable_baselines3.common.utils import configure_logger
 
+EXCLUDED = {"train/n_updates": "tensorboard"}
+
 
 def record(logger: Logger, figures: dict[str, float]) -> None:
     for key, value in figures.items():
-        logger.record(key, value, "tensorboard" if key == "train/n_updates" else None)
+        logger.record(key, value, EXCLUDED.get(key))
 
 
 def open_logger(

@@ -64,6 +64,9 @@ def _is_device(value: Any) -> bool:
         return False
 
 
+# Stock makes no attribute of these.
+NO_ATTRIBUTE = {"use_rms_prop", "rms_prop_eps", "stats_window_size"}
+
 AUTO = Rule("'auto', or 'auto_0.01' with a start above 0", lambda value: initial_coefficient(value) is not None)
 DEVICE = Rule("'auto', 'cpu', 'cuda', 'cuda:1' or another torch device", _is_device)
 SMALL = number("a finite number above 0", lambda value: 0 < value < math.inf)
@@ -255,13 +258,29 @@ class Progress(NamedTuple):
         return float(result)
 
 
+class Watched:
+    """An attribute that is set through ``change_setting``. With no ``__get__``, it is as fast to read as any."""
+
+    def __init__(self, name: str = "") -> None:
+        self._name = name
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._name = name
+
+    def __set__(self, model: Any, value: Any) -> None:
+        model.change_setting(self._name, value)
+
+
 Algorithm = TypeVar("Algorithm", bound=type)
 
 
-def documented(algorithm: Algorithm) -> Algorithm:
-    """Show the fields of ``algorithm.settings_class`` in the class's docstring, and in place of its ``**variants``."""
+def takes_settings(algorithm: Algorithm) -> Algorithm:
+    """Give each field of ``algorithm.settings_class`` an attribute, a place in the signature and a docstring line."""
     settings, constructor = vars(algorithm)["settings_class"], vars(algorithm)["__init__"]
     own = [each for each in fields(settings) if each.name in inspect.get_annotations(settings)]
+    for each in own:
+        if each.name not in NO_ATTRIBUTE:
+            setattr(algorithm, each.name, Watched(each.name))
     *named, variants = inspect.signature(constructor).parameters.values()
     keywords = [
         inspect.Parameter(each.name, inspect.Parameter.KEYWORD_ONLY, default=each.default, annotation=each.type)

@@ -8,7 +8,7 @@ from stable_baselines3.common.running_mean_std import RunningMeanStd
 from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_a2c_variants.common.errors import EnvironmentFault
-from sb3_a2c_variants.common.spaces import Observations
+from sb3_a2c_variants.common.spaces import Observations, map_parts
 from sb3_a2c_variants.envs.checks import Checks, Step
 from sb3_a2c_variants.envs.guards import Guards
 from sb3_a2c_variants.envs.statistics import normalizers, running_statistics
@@ -32,10 +32,11 @@ class OwnCode:
         ]
 
     def step(self, actions: np.ndarray) -> Step:
-        return self._checks.step(self._call(self._step, actions))
+        observations, rewards, dones, infos = self._checks.step(self._call(self._step, actions))
+        return map_parts(np.ndarray.copy, observations), rewards, dones.copy(), infos
 
     def reset(self) -> Observations:
-        return self._checks.observations(self._call(self._env.reset))
+        return map_parts(np.ndarray.copy, self._checks.observations(self._call(self._env.reset)))
 
     def _step(self, actions: np.ndarray) -> Step:
         if self._is_outermost:

@@ -40,7 +40,8 @@ WRAPPER_SHORTCUTS: dict[type, Any] = {
 
 class Stepper:
     """
-    Gives what ``env.reset()`` and ``env.step()`` give, checked. Rewards are float32 and dones boolean.
+    Gives what ``env.reset()`` and ``env.step()`` give, checked, in arrays that no later step writes to.
+    Rewards are float32 and dones boolean.
 
     The user's objects stay in place and hold all the state. From the outside in, each layer takes a shortcut until
     one has none, or has been changed by the user. That layer runs its own code, and so do all under it.
