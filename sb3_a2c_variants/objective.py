@@ -32,15 +32,18 @@ def fill_loss_derivatives(
     vf_coef: float,
     baseline: bool,
     normalize: bool,
+    earlier_variance: float,
+    earlier_share: float,
     unit: float,
     out: np.ndarray,
-) -> tuple[float, float, float, float]:
+) -> tuple[float, float, float, float, float]:
     """
     Fill ``out`` with the derivatives by log-probability, entropy and value, the targets held constant.
 
     The loss is the sum over the ``counted`` samples, over ``divisor``. Values and advantages are measured in ``unit``.
+    To ``normalize`` the advantages, their variance is mixed with an ``earlier_variance``, which has this share.
 
-    :return: Their mean policy loss, entropy and squared value error, and the explained variance.
+    :return: Their mean policy loss, entropy and squared value error, the explained variance, and that mixture.
     """
     n = len(counted)
     assert len(log_probs) == len(entropies) == len(advantages) == len(targets) == len(ratios) == len(old_values) == n
@@ -52,7 +55,8 @@ def fill_loss_derivatives(
         old_errors[j] = targets[j] - old_values[j]
 
     count, mean, squares = _moments(weights, counted)
-    shift, scale = (mean, math.sqrt(squares / (count - 1)) + 1e-8) if normalize and count > 1 else (0.0, 1.0)
+    variance = earlier_share * earlier_variance / unit**2 + (1 - earlier_share) * squares / max(count - 1, 1)
+    shift, scale = (mean, math.sqrt(variance) + 1e-8) if normalize and count > 1 else (0.0, 1.0)
 
     policy_loss = entropy = value_loss = 0.0
     for j in range(n):
@@ -67,7 +71,7 @@ def fill_loss_derivatives(
 
     spread = _moments(targets, counted)[2]
     explained = 1 - _moments(old_errors, counted)[2] / spread if spread > 0 else math.nan
-    return policy_loss / count, entropy / count, value_loss / count, explained
+    return policy_loss / count, entropy / count, value_loss / count, explained, variance * unit**2
 
 
 @lean_subkernel
@@ -146,7 +150,7 @@ def loss(
     FLAG.check(baseline=baseline, stop_gradient=stop_gradient, normalize_advantage=normalize_advantage)
     steps = len(estimates.values)
     out = np.empty((3, steps))
-    policy, entropy, value_error, _ = fill_loss_derivatives(
+    policy, entropy, value_error, *_ = fill_loss_derivatives(
         column("log_probs", log_probs, steps).ravel(),
         np.zeros(steps) if entropies is None else column("entropies", entropies, steps).ravel(),
         estimates.values,
@@ -160,6 +164,8 @@ def loss(
         float(vf_coef),
         bool(baseline),
         bool(normalize_advantage),
+        0.0,
+        0.0,
         1.0,
         out,
     )

@@ -30,6 +30,7 @@ DEFAULTS = {
     "full_episodes": False,
     "baseline": True,
     "stop_gradient": True,
+    "barrier_coef": 0.0,
     "critic_learning_rate": None,
     "use_masking": False,
 }
@@ -70,7 +71,7 @@ class Reference:
         if hasattr(policy, "lstm_actor"):
             zeros = th.zeros(policy.lstm_actor.num_layers, model.n_envs, policy.lstm_actor.hidden_size)
             self.states = RNNStates((zeros, zeros), (zeros, zeros))
-        self.usual_size, self.updates = None, 0
+        self.usual_size, self.updates, self.variance = None, 0, 0.0
 
     def learn(self, diaries, total_timesteps):
         """``diaries`` has each environment's transitions."""
@@ -93,8 +94,8 @@ class Reference:
         samples = []
         for env, transitions in enumerate(rollout):
             transitions = transitions[: counted[env]]
-            log_probs, entropies, values, next_values = (
-                [step[quantity][env] for step in by_step[: counted[env]]] for quantity in range(4)
+            log_probs, entropies, barriers, values, next_values = (
+                [step[quantity][env] for step in by_step[: counted[env]]] for quantity in range(5)
             )
             deltas = [
                 each.reward + self.gamma * (0 if each.terminated else next_value) - value
@@ -102,16 +103,20 @@ class Reference:
             ]
             ends = [ended(each) for each in transitions]
             sums = advantage_sums(deltas, ends, self.gamma * self.gae_lambda, self.bootstrap_steps)
-            samples += zip(log_probs, entropies, values, sums, strict=True)
-        log_probs, entropies, values, advantages = map(th.stack, zip(*samples, strict=True))
+            samples += zip(log_probs, entropies, barriers, values, sums, strict=True)
+        log_probs, entropies, barriers, values, advantages = map(th.stack, zip(*samples, strict=True))
 
         targets = values + advantages
         weights = (advantages if self.baseline else targets).detach()
         if self.normalize_advantage and len(weights) > 1:
-            weights = (weights - weights.mean()) / (weights.std() + 1e-8)
+            is_running = self.normalize_advantage == "running"
+            share = is_running * min(1 - 1 / (self.updates + 1), np.exp(-len(weights) / 12_800))
+            self.variance = share * self.variance + (1 - share) * weights.var()
+            weights = (weights - weights.mean()) / (self.variance.sqrt() + 1e-8)
         policy_losses = -log_probs * weights
         value_losses = ((targets.detach() if self.stop_gradient else targets) - values) ** 2
         losses = policy_losses - now(self.ent_coef) * entropies + self.vf_coef * value_losses
+        losses = losses + now(self.barrier_coef) * barriers
 
         self.optimizer.zero_grad()
         (losses.sum() / self.divisor(len(samples), len(rollout))).backward()
@@ -137,7 +142,7 @@ class Reference:
         return earlier or self.n_steps * n_envs
 
     def evaluate(self, transitions):
-        """log pi, H, V(s) and V(true next observation), for one step of each environment."""
+        """log pi, H, the log barrier, V(s) and V(true next observation), for one step of each environment."""
         policy = self.policy
         observations = tensors([each.observation for each in transitions])
         following = tensors([each.next_observation for each in transitions])
@@ -150,11 +155,12 @@ class Reference:
             next_values = policy.predict_values(following, self.states.vf, th.zeros_like(starts))
             distribution = policy.get_distribution(observations, before.pi, starts)[0]
         actions = tensors([each.action for each in transitions])
-        if self.use_masking:
-            terms = masked(distribution, policy.action_space, tensors([each.mask for each in transitions]), actions)
+        if self.use_masking or self.barrier_coef:
+            masks = tensors([each.mask for each in transitions]) | (not self.use_masking)
+            terms = masked(distribution, policy.action_space, masks, actions)
         else:
             log_probs, entropies = distribution.log_prob(actions), distribution.entropy()
-            terms = log_probs, -log_probs if entropies is None else entropies
+            terms = log_probs, -log_probs if entropies is None else entropies, 0 * log_probs
         return [each.flatten().unbind() for each in (*terms, values, next_values)]
 
 
@@ -169,7 +175,8 @@ def masked(distribution, space, masks, actions):
     assert all(mask.gather(1, action[:, None]).all() for mask, action in zip(masks, actions, strict=True))
     choices = [MaskableCategorical(logits=each, masks=mask) for each, mask in zip(logits, masks, strict=True)]
     log_probs = sum(choice.log_prob(action) for choice, action in zip(choices, actions, strict=True))
-    return log_probs, sum(choice.entropy() for choice in choices)
+    barriers = sum(-(choice.logits * mask).sum(1) / mask.sum(1) for choice, mask in zip(choices, masks, strict=True))
+    return log_probs, sum(choice.entropy() for choice in choices), barriers
 
 
 def ended(transition):

@@ -100,3 +100,8 @@ def test_random_shapes_episode_ends_and_mixes(engine, seed):
             "optimizer_kwargs": {"eps": 1e-2, "weight_decay": pick(0, 0.01)},
         },
     )
+
+
+@pytest.mark.parametrize("baseline", [True, False])
+def test_advantages_divided_by_their_running_deviation(engine, baseline):
+    assert_trains_as_the_reference(diaries(), normalize_advantage="running", baseline=baseline, engine=engine)

@@ -38,13 +38,14 @@ class Evaluation(NamedTuple):
 
     :param values: Those of the samples, then those of the bootstrap observations.
     :param backward: Takes the loss's derivatives by the three arrays, and leaves its gradient with the optimizer.
+        With one of SB3's discrete distributions it may take a fourth, by each sample's log barrier.
     :param towers: Gives the actor and the critic as they were in this pass, if the policy is made of towers.
     """
 
     log_probs: np.ndarray
     entropies: np.ndarray
     values: np.ndarray
-    backward: Callable[[np.ndarray, np.ndarray, np.ndarray], None]
+    backward: Callable[..., None]
     towers: Any = None
 
 
@@ -162,8 +163,13 @@ class NetworkEngine(Engine):
         head, values, network_backward, towers = self._forward_for_training(batch)
         log_probs, entropies, head_backward = self.distribution.evaluate(head, batch.masks, batch.actions)
 
-        def backward(d_log_probs: np.ndarray, d_entropies: np.ndarray, d_values: np.ndarray) -> None:
-            network_backward(*head_backward(d_log_probs, d_entropies), d_values)
+        def backward(
+            d_log_probs: np.ndarray, d_entropies: np.ndarray, d_values: np.ndarray, d_barriers: Any = None
+        ) -> None:
+            d_outputs, d_log_std = head_backward(d_log_probs, d_entropies)
+            if d_barriers is not None:
+                d_outputs += d_barriers[:, None] * self.distribution.barrier_slopes(head, batch.masks)
+            network_backward(d_outputs, d_log_std, d_values)
 
         return Evaluation(log_probs, entropies, values, backward, towers)
 

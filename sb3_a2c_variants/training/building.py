@@ -10,6 +10,7 @@ from gymnasium import spaces
 from stable_baselines3.common.policies import ActorCriticPolicy
 from stable_baselines3.common.preprocessing import is_image_space
 from stable_baselines3.common.torch_layers import CombinedExtractor
+from torch import nn
 
 from sb3_a2c_variants.buffer import VariantBuffer, extended
 from sb3_a2c_variants.common.rules import refuse_unknown_arguments
@@ -19,6 +20,7 @@ from sb3_a2c_variants.training.settings import Settings
 
 # Multiply-adds in one step. With fewer, the CPU is done before a GPU has been sent the observations.
 GPU_PAYS_FROM = 20_000_000
+FIRST_BIAS_DEVIATION = 0.5
 
 
 def policy_class_for(policy: Any, aliases: Mapping[str, type]) -> Any:
@@ -70,11 +72,29 @@ def make_policy(
         policy = built(space, action_space, lr_schedule, use_sde=settings.use_sde, **kwargs | changes)
     if seen is not observation_space:
         policy.observation_space = observation_space
+    if settings.fan_in_init:
+        _spread_first_layers(policy)
     if settings.normalizes:
         policy.add_normalizers(settings.normalize_observations, settings.normalize_values, settings.rescale_actions)
     if skips_init:
         policy.ortho_init = kwargs.get("ortho_init", True)
     return policy
+
+
+@th.no_grad()
+def _spread_first_layers(policy: ActorCriticPolicy) -> None:
+    """
+    Give each unit of the first hidden layers an input of variance 2, if the features have variance 1 (He et al. 2015).
+
+    Orthogonal weights give 64 units that read 3 numbers a variance of 0.09, where tanh is a straight line.
+    """
+    for name in ("policy_net", "value_net"):
+        stack = getattr(policy.mlp_extractor, name, None)
+        if not isinstance(stack, nn.Sequential):
+            raise ValueError("fan_in_init=True needs SB3's mlp_extractor. Set it to False, and initialise your own.")
+        for layer in stack[:1]:
+            layer.weight *= (2 / layer.weight.square().sum(1).mean()).sqrt()
+            layer.bias.normal_(0, FIRST_BIAS_DEVIATION)
 
 
 def _with_small_images_flat(space: Any) -> spaces.Space:

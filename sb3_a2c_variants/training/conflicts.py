@@ -24,6 +24,7 @@ IN_THE_ROLLOUT = ("stop_gradient", "vtrace", "full_episodes", "use_masking")
 # Those that stock's train() knows nothing of.
 IN_THE_UPDATE = (
     "baseline",
+    "barrier_coef",
     "critic_learning_rate",
     "natural_gradient",
     "normalize_observations",
@@ -33,9 +34,17 @@ IN_THE_UPDATE = (
 
 
 def refuse_conflicts(settings: Settings, policy: ActorCriticPolicy, env: VecEnv | None, buffer: Any) -> None:
-    reason = _horizon(settings) or _entropy(settings, policy) or _masking(settings, policy, env) or _lstm(policy)
-    if reason := reason or _natural_gradient(settings, policy) or _buffer(settings, policy, buffer):
-        raise ValueError(reason)
+    for reason in (
+        _horizon(settings),
+        _entropy(settings, policy),
+        _masking(settings, policy, env),
+        _lstm(policy),
+        _barrier(settings, policy),
+        _natural_gradient(settings, policy),
+        _buffer(settings, policy, buffer),
+    ):
+        if reason:
+            raise ValueError(reason)
     refuse_normalizing_twice(settings, env)
 
 
@@ -58,7 +67,9 @@ def refuse_own_rollout(settings: Settings, policy: ActorCriticPolicy) -> None:
 
 def unhonoured_by_own_update(settings: Settings, honours: Iterable[str]) -> str | None:
     """The error for a subclass whose ``train()`` changes the weights with a loss of its own, if that loses anything."""
-    if lost := _in_use(settings, [name for name in IN_THE_UPDATE if name not in honours]):
+    running = ["normalize_advantage"] if settings.normalize_advantage == "running" else []
+    lost = _in_use(settings, [name for name in (*IN_THE_UPDATE, *running) if name not in honours])
+    if lost:
         return (
             f"{lost[0]} is not honoured by this class's train(), which makes the update by itself. Have it call "
             f"super().train() or, if it does honour that, give the class honours = {{{lost[0].split('=')[0]!r}}}."
@@ -109,6 +120,16 @@ def _masking(settings: Settings, policy: ActorCriticPolicy, env: VecEnv | None) 
         return "use_masking=True needs Discrete, MultiDiscrete or MultiBinary actions, not a Box."
     if env is not None and not is_masking_supported(env):
         return "use_masking=True needs an action_masks() method. Add one, or wrap in sb3_contrib's ActionMasker."
+    return None
+
+
+def _barrier(settings: Settings, policy: ActorCriticPolicy) -> str | None:
+    if not settings.switched_on(["barrier_coef"]):
+        return None
+    if isinstance(policy.action_space, spaces.Box):
+        return "barrier_coef needs discrete actions. For a Box, use ent_coef."
+    if reason := why_custom(policy):
+        return f"barrier_coef cannot be applied to this policy: {reason}. Set barrier_coef=0."
     return None
 
 

@@ -24,6 +24,8 @@ from sb3_a2c_variants.training.settings import Progress, Settings
 
 # With full_episodes, the weight of the newest batch in the running mean of batch sizes.
 BATCH_SIZE_SMOOTHING = 0.1
+# With normalize_advantage="running", the variance forgets over about this many samples.
+ADVANTAGE_MEMORY = 12_800
 
 
 @dataclass(slots=True)
@@ -40,6 +42,7 @@ class Gradient:
     entropy: float
     value_loss: float
     explained_variance: float
+    advantage_variance: float
     ent_coef: float
     batch: Batch
     counted: np.ndarray
@@ -62,6 +65,7 @@ class Learner:
         self.engines, self.settings, self.first_env = engines, settings, first_env
         self.n_updates = 0
         self.mean_batch_size: float | None = None
+        self.advantage_variance = 0.0
         self.tuner = _new_tuner(settings)
         self._natural_gradient = NaturalGradient()
         self._was_called = False
@@ -77,6 +81,7 @@ class Learner:
         return {
             "n_updates": self.n_updates,
             "mean_batch_size": self.mean_batch_size,
+            "advantage_variance": self.advantage_variance,
             "tuner": self.tuner and vars(self.tuner).copy(),
             "natural_gradient": self._natural_gradient.state_dict() if self.settings.natural_gradient else None,
         }
@@ -84,6 +89,7 @@ class Learner:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """The state of a variant that is off, here or where the state comes from, is left as it is."""
         self.n_updates, self.mean_batch_size = state["n_updates"], state["mean_batch_size"]
+        self.advantage_variance = state["advantage_variance"]
         if self.tuner and state["tuner"]:
             self.tuner = EntropyTuner(**state["tuner"])
         if state["natural_gradient"]:
@@ -145,6 +151,8 @@ class Learner:
             float(settings.vf_coef),
             bool(settings.baseline),
             bool(settings.normalize_advantage),
+            self.advantage_variance,
+            self._share_of_earlier_advantages(samples),
             unit,
             derivatives,
         )
@@ -156,7 +164,9 @@ class Learner:
             d_values = np.concatenate([d_all_values.ravel(), *buffer.time_limit_derivatives(d_rewards)])
         elif vtrace:
             d_values = np.concatenate([d_values, np.zeros(len(values) - size, np.float32)])
-        backward(derivatives[0], derivatives[1], d_values)
+        barrier_coef = progress.value("barrier_coef", settings.barrier_coef)
+        d_barriers = [counted * np.float32(barrier_coef / divisor)] if barrier_coef else []
+        backward(derivatives[0], derivatives[1], d_values, *d_barriers)
         gradient = Gradient(*losses, ent_coef, batch, counted, samples, derivatives.reshape(3, -1, buffer.n_envs))
         if settings.natural_gradient:
             gradient.towers = towers()
@@ -172,6 +182,7 @@ class Learner:
             raise self._divergence(gradient, progress)
 
         self.n_updates += 1
+        self.advantage_variance = gradient.advantage_variance
         if self.tuner:
             self.tuner.observe(shortfall, gradient.derivatives[0].ravel(), gradient.samples)
         if settings.full_episodes:
@@ -237,6 +248,11 @@ class Learner:
         usual_size = self.mean_batch_size or self.settings.n_steps * buffer.n_envs
         counted = np.arange(buffer.buffer_size)[:, None] < buffer.episode_lengths
         return counted.ravel(), int(buffer.episode_lengths.sum()), float(usual_size)
+
+    def _share_of_earlier_advantages(self, samples: int) -> float:
+        if self.settings.normalize_advantage != "running":
+            return 0.0
+        return min(self.n_updates / (self.n_updates + 1), math.exp(-samples / ADVANTAGE_MEMORY))
 
     def _entropy_shortfall(self, gradient: Gradient, progress: Progress) -> float:
         """In nats for each action dimension."""

@@ -110,7 +110,11 @@ class Settings:
         NONE | instance_of(type, "a RolloutBuffer class"), "A subclass of SB3's buffer, for your own estimator."
     )
     rollout_buffer_kwargs: dict[str, Any] | None = argument(NONE | MAPPING, "Arguments for that class.")
-    normalize_advantage: bool = argument(FLAG, "Give each batch's advantages mean 0 and deviation 1.")
+    normalize_advantage: bool | str = argument(
+        FLAG | one_of("running"),
+        'Give each batch\'s advantages mean 0 and deviation 1. ``"running"`` divides by the deviation of the recent '
+        "batches instead, so that a batch in which nothing happened is not blown up to noise.",
+    )
     stats_window_size: int = argument(whole(1), "The logged mean return is over this many of the latest episodes.")
     tensorboard_log: str | os.PathLike | None = argument(
         NONE | instance_of(str | os.PathLike, "a folder's path"), "A folder for TensorBoard's logs."
@@ -144,6 +148,13 @@ class Settings:
         "of discrete actions. For continuous ones it is the entropy of a uniform draw from half their range.",
         "auto",
         schedule_of=FINITE,
+    )
+    barrier_coef: ScheduleLike = argument(
+        NOT_NEGATIVE,
+        "For discrete actions, the weight of a log barrier, KL(uniform || policy), or a schedule. Unlike the entropy "
+        "bonus, it pushes hardest on the actions that the policy has all but given up.",
+        0.0,
+        schedule_of=NOT_NEGATIVE,
     )
     critic_learning_rate: ScheduleLike | None = argument(
         NONE | NOT_NEGATIVE,
@@ -179,6 +190,13 @@ class Settings:
     )
     rescale_actions: bool = argument(
         FLAG, "The policy's -1 to 1 is the whole of a ``Box`` action space.", False, fixed=True
+    )
+    fan_in_init: bool = argument(
+        FLAG,
+        "Scale the first layers' weights to their number of inputs, and draw their biases. With few inputs, SB3's "
+        "networks start all but linear.",
+        False,
+        fixed=True,
     )
     engine: str = argument(
         one_of("auto", "numba", "torch"),

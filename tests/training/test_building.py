@@ -1,7 +1,8 @@
-"""Where ``device="auto"`` puts a model. The GPU is simulated: moving a policy to it is only noted."""
+"""A policy's first weights, and where ``device="auto"`` puts it. The GPU is simulated: nothing is moved to it."""
 
 import pytest
 import torch as th
+from gymnasium.spaces import Box
 from torch import Tensor
 
 from sb3_a2c_variants import A2CVariant
@@ -38,3 +39,11 @@ def test_load_chooses_alike(tmp_path, policy, observations, device):
     A2CVariant(f"{policy}Policy", diaries(observations=observations), device="cpu").save(tmp_path / "model")
     assert A2CVariant.load(tmp_path / "model").device.type == device
     assert A2CVariant.load(tmp_path / "model", device="cpu").device.type == "cpu"
+
+
+@pytest.mark.parametrize("inputs", [2, 64, 500])
+def test_fan_in_init_gives_the_first_units_inputs_of_variance_2(inputs):
+    policy = A2CVariant("MlpPolicy", diaries(observations=Box(-1, 1, (inputs,))), fan_in_init=True, seed=0).policy
+    for layer in (policy.mlp_extractor.policy_net[0], policy.mlp_extractor.value_net[0]):
+        assert layer(th.randn(4000, inputs)).var(0).mean().item() == pytest.approx(2, rel=0.1)
+        assert layer.bias.std().item() == pytest.approx(0.5, rel=0.3)

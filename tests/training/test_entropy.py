@@ -4,6 +4,7 @@ import math
 
 import numpy as np
 import pytest
+import torch as th
 from gymnasium import spaces
 from gymnasium.wrappers import TransformReward
 from sb3_contrib.common.wrappers import ActionMasker
@@ -12,6 +13,7 @@ from stable_baselines3.common.env_util import make_vec_env
 from sb3_a2c_variants import A2CVariant
 from sb3_a2c_variants.study.bundled.a2c_tasks import Decoy
 from sb3_a2c_variants.training.entropy import auto_target
+from tests.reference import assert_trains_as_the_reference
 from tests.stock import Hooks
 from tests.toy_envs import UNIT_BOX, Bandit, copies, diaries
 
@@ -151,3 +153,18 @@ def test_it_holds_where_a_certain_policy_would_have_no_advantages_left(seed):
     model = A2CVariant("MlpPolicy", make_vec_env(Decoy, 8), ent_coef="auto", seed=seed).learn(40_000)
     entropies = [model.learn(200, reset_num_timesteps=False).logger.name_to_value["train/entropy"] for _ in range(25)]
     assert np.mean(entropies) == pytest.approx(math.log(2) / 2, abs=0.05)
+
+
+@pytest.mark.parametrize("actions", ["discrete", "multi_discrete", "multi_binary"])
+@pytest.mark.parametrize("variant", [{}, {"use_masking": True}, {"full_episodes": True}], ids=str)
+def test_the_log_barrier_is_the_references(engine, actions, variant):
+    def sharpen(policy):
+        policy.action_net.bias.data.copy_(th.linspace(-3, 3, len(policy.action_net.bias)))
+
+    settings = {"barrier_coef": lambda left: 0.5 + left, "engine": engine} | variant
+    assert_trains_as_the_reference(diaries(actions=actions), prepare=sharpen, **settings)
+
+
+def test_the_log_barrier_needs_discrete_actions():
+    with pytest.raises(ValueError, match="barrier_coef needs discrete actions"):
+        A2CVariant("MlpPolicy", "Pendulum-v1", barrier_coef=0.1)

@@ -52,6 +52,10 @@ class Distribution(ABC):
     def kl(self, old: Head, new: Head, masks: np.ndarray | None) -> float:
         """The mean over the samples of KL(old || new), in float64."""
 
+    def barrier_slopes(self, head: Head, masks: np.ndarray | None) -> np.ndarray:
+        """For discrete actions: the derivative of KL(uniform || pi) by ``outputs``, over the allowed actions."""
+        raise NotImplementedError
+
     def sample_for_predict(self, head: Head, masks: np.ndarray | None) -> np.ndarray:
         """Actions from the source of randomness that stock's ``predict`` has."""
         return self.sample(head, masks, TorchNoise())[0]

@@ -46,6 +46,10 @@ class Bernoulli(Distribution):
         ones = 0.5 + 0.5 * np.tanh(before / 2)
         return float((ones * (before - after) + np.logaddexp(0, after) - np.logaddexp(0, before)).sum()) / len(before)
 
+    def barrier_slopes(self, head: Head, masks: np.ndarray | None) -> np.ndarray:
+        slopes = np.tanh(head.outputs / 2) / 2
+        return slopes if masks is None else slopes * (masks[:, 0::2] & masks[:, 1::2])
+
 
 def _masked(logits: np.ndarray, masks: np.ndarray | None) -> np.ndarray:
     return logits if masks is None else np.where(masks[:, 0::2], np.where(masks[:, 1::2], logits, -CERTAIN), CERTAIN)

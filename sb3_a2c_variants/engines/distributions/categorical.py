@@ -50,14 +50,18 @@ class Categorical(Distribution):
 
     def kl(self, old: Head, new: Head, masks: np.ndarray | None) -> float:
         """With d the change of the logits, it is log E[exp(d)] - E[d] under the old policy."""
-        starts, sizes = self._bounds[:-1], np.diff(self._bounds)
         logits = old.outputs.astype(np.float64)
-        changes = new.outputs - logits
-        if masks is not None:
-            logits, changes = np.where(masks, logits, -np.inf), changes * masks
-        odds = np.exp(logits - np.maximum.reduceat(logits, starts, axis=1).repeat(sizes, axis=1))
-        totals, tilted, shifts = np.add.reduceat([odds, odds * np.exp(changes), odds * changes], starts, axis=2)
-        return float((np.log(tilted / totals) - shifts / totals).sum()) / len(logits)
+        chances, changes = self._chances(logits, masks), (new.outputs - logits) * (True if masks is None else masks)
+        tilted = np.add.reduceat(chances * np.exp(changes), self._bounds[:-1], axis=1)
+        return float(np.log(tilted).sum() - (chances * changes).sum()) / len(logits)
+
+    def barrier_slopes(self, head: Head, masks: np.ndarray | None) -> np.ndarray:
+        return self._chances(head.outputs, masks) - self._chances(np.zeros_like(head.outputs), masks)
+
+    def _chances(self, logits: np.ndarray, masks: np.ndarray | None) -> np.ndarray:
+        chances = np.empty_like(logits)
+        _fill_chances(logits, NO_MASKS if masks is None else masks, self._bounds, chances)
+        return chances
 
 
 @lean_subkernel
@@ -76,6 +80,16 @@ def _softmax(
         odds[j] = math.exp(logits[row, j] - logits[row, best]) if not masked or masks[row, j] else 0.0
         total += odds[j]
     return best, total
+
+
+@lean_kernel
+def _fill_chances(logits: np.ndarray, masks: np.ndarray, bounds: np.ndarray, chances: np.ndarray) -> None:
+    assert logits.shape[1] == bounds[-1] and (len(masks) == 0 or masks.shape == logits.shape)
+    for row in range(len(logits)):
+        for d in range(len(bounds) - 1):
+            total = _softmax(logits, masks, row, bounds[d], bounds[d + 1], chances[row])[1]
+            for j in range(bounds[d], bounds[d + 1]):
+                chances[row, j] /= total
 
 
 @lean_subkernel
