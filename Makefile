@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN = .venv/bin
 INSTALL = $(BIN)/python -m pip install --constraint constraints.txt --editable
 
-.PHONY: demo test lint
+.PHONY: demo test lint docs
 
 demo: .venv/.plain
 	$(BIN)/a2c-variants ablate demo --out results
@@ -17,6 +17,9 @@ lint: .venv/.dev
 	$(BIN)/ruff format --check
 	$(BIN)/lint-imports
 	$(BIN)/mypy
+
+docs: .venv/.dev
+	$(BIN)/mkdocs build --strict
 
 .venv/.plain: setup.cfg constraints.txt | $(BIN)/python
 	$(INSTALL) .
