@@ -10,8 +10,8 @@ ROLE = re.compile(r":(?:attr|class|func|meth):`~?([\w.]+)`")
 
 class Docstrings(griffe.Extension):
     def on_class_members(self, *, cls, **kwargs):
-        """``@documented`` adds the arguments at import, so reading the source would miss them."""
-        if not any(each.callable_path.endswith(".documented") for each in cls.decorators):
+        """An algorithm gets its arguments from its ``settings_class`` at import, so the source does not show them."""
+        if "settings_class" not in cls.members:
             return
         imported = griffe.dynamic_import(cls.path)
         cls.docstring.value = inspect.getdoc(imported)

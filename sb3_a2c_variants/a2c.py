@@ -136,7 +136,7 @@ class A2CVariant(OnPolicyAlgorithm):
     @classmethod
     def from_preset(cls, preset: Preset, env: Any, **settings: Any) -> Self:
         """
-        The constructor, with a preset under the settings: ``A2CVariant.from_preset("auto", MyEnv, seed=0)``.
+        Build a model from a preset: ``A2CVariant.from_preset("auto", MyEnv, seed=0)``. Your own settings win.
 
         :param preset: A bundled preset's name, the path of a YAML file, or a mapping.
         :param env: An id, or a class or function that makes an environment: the preset says how many copies to make.
@@ -168,7 +168,7 @@ class A2CVariant(OnPolicyAlgorithm):
         :param log_interval: Write the logs after this many updates.
         :param tb_log_name: The run's name in TensorBoard.
         :param reset_num_timesteps: ``False`` goes on with the earlier count of steps, and the same episodes.
-        :param progress_bar: Show one.
+        :param progress_bar: Show a progress bar.
         """
         STEPS.check(total_timesteps=total_timesteps)
         (NONE | whole(1)).check(log_interval=log_interval)
@@ -273,7 +273,7 @@ class A2CVariant(OnPolicyAlgorithm):
 
     def save_checkpoint(self, path: PathOrFile) -> None:
         """
-        Save all that the run is, so that :meth:`load_checkpoint` goes on from it exactly.
+        Save the whole state of the run, so that :meth:`load_checkpoint` goes on from it exactly.
 
         Called by a callback during a rollout, it waits for that rollout's update.
         """

@@ -140,7 +140,13 @@ def _window_sums(terms: np.ndarray, links: np.ndarray, n: int) -> np.ndarray:
 
 @dataclass(frozen=True)
 class Estimates:
-    """One number for each step of a trajectory."""
+    """
+    What :func:`estimate` returns. Each array has one number for each step of the trajectory.
+
+    :param td_errors: r + gamma * V(next) - V(s)
+    :param advantages: The weight of each action in the actor's loss.
+    :param targets: V(s) + advantage, which the critic learns to predict.
+    """
 
     td_errors: np.ndarray
     advantages: np.ndarray

@@ -1,7 +1,7 @@
 """
 Schedules as plain data: each has a text form, such as ``"cosine(0.01, 0)"``, and is saved as that text.
 
-To add one, subclass :class:`Schedule` and list it in ``BY_NAME``.
+For one of your own, subclass :class:`Schedule`. Only those in ``BY_NAME`` have a text form.
 """
 
 import ast
