@@ -1,14 +1,9 @@
 """The algorithm as SB3 knows it. It hands the work to a collector, a learner and an engine."""
 
 import inspect
-import time
-from collections import deque
 from collections.abc import Iterable
 from contextlib import ExitStack
-from dataclasses import replace
-from functools import cache
-from operator import attrgetter
-from pathlib import Path
+from functools import partial
 from typing import Any, BinaryIO, ClassVar, Self
 
 import numpy as np
@@ -20,34 +15,31 @@ from stable_baselines3.common.buffers import RolloutBuffer
 from stable_baselines3.common.callbacks import BaseCallback, EvalCallback
 from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 from stable_baselines3.common.policies import ActorCriticPolicy, BasePolicy
-from stable_baselines3.common.save_util import save_to_zip_file
 from stable_baselines3.common.type_aliases import MaybeCallback
-from stable_baselines3.common.utils import get_device
+from stable_baselines3.common.utils import update_learning_rate
 from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_a2c_variants.buffer import VariantBuffer
 from sb3_a2c_variants.common.overrides import overridden
-from sb3_a2c_variants.common.rules import NONE, number, refuse_unknown_arguments, whole
+from sb3_a2c_variants.common.rules import keywords_of, refuse_unknown_arguments
 from sb3_a2c_variants.common.spaces import refuse_unsupported
-from sb3_a2c_variants.compat.sb3 import Forwarded
+from sb3_a2c_variants.compat.sb3 import Forwarded, start_counting
 from sb3_a2c_variants.engines import EngineSelector
 from sb3_a2c_variants.engines.noise import Noise
 from sb3_a2c_variants.envs import VectorEnvAdapter, is_vector_env
-from sb3_a2c_variants.envs.statistics import made_usable, to_store, with_statistics
+from sb3_a2c_variants.envs.statistics import with_statistics
 from sb3_a2c_variants.persistence import evaluations, loading, run, saving
-from sb3_a2c_variants.persistence.archive import OUR_KEY, Archive, PathOrFile, atomic_file
-from sb3_a2c_variants.presets.loading import Preset
-from sb3_a2c_variants.presets.models import from_preset
+from sb3_a2c_variants.persistence.archive import Archive, PathOrFile, atomic_file
+from sb3_a2c_variants.presets.models import Preset, from_preset
 from sb3_a2c_variants.schedules import ScheduleLike, as_schedule
-from sb3_a2c_variants.training import building, logs
+from sb3_a2c_variants.training import assembly, building, logs, startup
 from sb3_a2c_variants.training.callbacks import Locals, evaluations_in, listens
-from sb3_a2c_variants.training.collector import Collector, Phase
-from sb3_a2c_variants.training.conflicts import refuse_conflicts, refuse_normalizing_twice
+from sb3_a2c_variants.training.collector import Collector
+from sb3_a2c_variants.training.conflicts import refuse_normalizing_twice
 from sb3_a2c_variants.training.learner import Learner
 from sb3_a2c_variants.training.predictor import Predictor
 from sb3_a2c_variants.training.settings import NO_ATTRIBUTE, Progress, Settings, Watched, takes_settings
 
-STEPS = number("a number", lambda value: value == value)
 # The arguments that SB3's own constructor takes.
 FOR_SB3 = inspect.signature(OnPolicyAlgorithm).parameters.keys() & Settings.rules()
 
@@ -121,17 +113,13 @@ class A2CVariant(OnPolicyAlgorithm):
         vars(self).update({name: given[name] for name in given.keys() - FOR_SB3 - NO_ATTRIBUTE})
         self._tensorboard_run: str | None = None
         self._evaluations: list[EvalCallback] = []
-        self._postponed_checkpoints: list[PathOrFile] = []
         if _init_setup_model:
             self._setup_model()
 
     @classmethod
-    @cache
     def argument_names(cls) -> frozenset[str]:
         """Every keyword that the constructor takes."""
-        constructors = [vars(each).get("__init__") for each in cls.__mro__ if issubclass(each, A2CVariant)]
-        parameters = [each for it in filter(None, constructors) for each in inspect.signature(it).parameters.values()]
-        return frozenset(each.name for each in parameters if "VAR" not in each.kind.name) - {"self"}
+        return keywords_of(cls, A2CVariant)
 
     @classmethod
     def from_preset(cls, preset: Preset, env: Any, **settings: Any) -> Self:
@@ -170,35 +158,24 @@ class A2CVariant(OnPolicyAlgorithm):
         :param reset_num_timesteps: ``False`` goes on with the earlier count of steps, and the same episodes.
         :param progress_bar: Show a progress bar.
         """
-        STEPS.check(total_timesteps=total_timesteps)
-        (NONE | whole(1)).check(log_interval=log_interval)
-        if self.env is None:
-            raise ValueError("The model has no environment. Pass env= to load(), or call set_env().")
-        refuse_conflicts(self.settings, self.policy, self.env, self.rollout_buffer)
-        self.engines.current()
-        with ExitStack() as self.until_learn_ends:
-            self.until_learn_ends.callback(setattr, self, "until_learn_ends", None)
-            # Ctrl-C on the way into or out of a no_grad() would leave autograd off for the whole process.
-            self.until_learn_ends.callback(th.set_grad_enabled, th.is_grad_enabled())
+        startup.refuse_unless_ready(self, total_timesteps, log_interval)
+        with startup.cleaning_up(self):
             total_timesteps, callback = self._setup_learn(
                 total_timesteps, callback, reset_num_timesteps, tb_log_name, progress_bar
             )
-            names = self._locals_class({**locals(), "iteration": 0})
-            callback.on_training_start(names, globals())  # type: ignore[arg-type]
-            names.note_holders(callback)
+            self._locals_class(locals(), iteration=0).start_training(callback, globals())
             try:
                 self._run(total_timesteps, callback, log_interval)
             finally:
                 self.engines.watching = True
-                self._end_iteration()
+                self.collector.note_update()
             callback.on_training_end()
         return self
 
     def _run(self, total_timesteps: int, callback: BaseCallback, log_interval: int | None) -> None:
         assert self.env is not None and self.until_learn_ends is not None
         self.until_learn_ends.enter_context(self.engines.current().tuned_for(self.n_steps * self.n_envs))
-        hooks = ("train", "collect_rollouts", "dump_logs", "_update_learning_rate")
-        own_method = overridden(self, A2CVariant, *hooks)
+        own_method = overridden(self, A2CVariant, "train", "collect_rollouts", "dump_logs", "_update_learning_rate")
         self.engines.watching = listens(callback) or own_method is not None
         iteration = 0
         while self.num_timesteps < total_timesteps or self.collector.can_go_on(self.rollout_buffer, self.settings):
@@ -212,7 +189,7 @@ class A2CVariant(OnPolicyAlgorithm):
                 self.learner.run_own_train(self.train, self.honours)
             else:
                 self.train()
-            self._end_iteration()
+            self.collector.note_update()
 
     def collect_rollouts(
         self, env: VecEnv, callback: BaseCallback, rollout_buffer: RolloutBuffer, n_rollout_steps: int
@@ -277,11 +254,9 @@ class A2CVariant(OnPolicyAlgorithm):
 
         Called by a callback during a rollout, it waits for that rollout's update.
         """
-        if self.until_learn_ends and self.collector.phase in (Phase.COLLECTING, Phase.COMPLETE):
-            self._postponed_checkpoints.append(path)
-            return
-        run.refuse_divergence(self.policy, self.num_timesteps)
-        state = run.capture(self.collector.noise, self.device, self._episodes_state)
+        if self.until_learn_ends and self.collector.awaits_update:
+            return self.collector.after_update(partial(self.save_checkpoint, path))
+        state = run.capture(self, self._episodes_state)
         with atomic_file(path) as file:
             self._write(file, (), (), {})
             run.append(file, state)
@@ -309,10 +284,10 @@ class A2CVariant(OnPolicyAlgorithm):
         :param kwargs: Constructor arguments to change.
         """
         archive = Archive(path)
-        model = cls._read(archive, device, custom_objects or {}, kwargs, print_system_info)
+        model = loading.read(cls, super().load, archive, device, custom_objects or {}, kwargs, print_system_info)
         if env is not None:
             model._attach(env, force_reset)  # noqa: SLF001
-        loading.warn_of_missing_statistics(archive, model.get_vec_normalize_env(), has_env=model.env is not None)
+        loading.warn_of_missing_statistics(archive, model)
         return model
 
     @classmethod
@@ -331,50 +306,14 @@ class A2CVariant(OnPolicyAlgorithm):
         """
         archive = Archive(path)
         run.refuse_unless_resumable(archive, kwargs)
-        model = cls._read(archive, device, custom_objects or {}, kwargs, exact=True)
+        model = loading.read(cls, super().load, archive, device, custom_objects or {}, kwargs, exact=True)
         model._attach(env, force_reset=True, overwrite_statistics=True)  # noqa: SLF001
-        run.restore(archive, model.env, model.collector, model.rollout_buffer, model.device)  # type: ignore[arg-type]
+        run.restore(archive, model)
         return model
 
     def _write(self, file: BinaryIO, exclude: Iterable[str], include: Iterable[str], notes: dict[str, Any]) -> None:
-        state_dicts, variables = self._get_torch_save_params()
         left_out = {*exclude, *self._excluded_save_params()} - {*include}
-        left_out |= {name.partition(".")[0] for name in state_dicts + variables}
-        everything = vars(self) | Forwarded.values_of(self) | {saving.NORMALIZATION: to_store(self._vec_normalize_env)}
-        attributes = {name: value for name, value in everything.items() if name not in left_out}
-        with saving.naming_what_fails(attributes):
-            data = saving.tables(attributes, self.argument_names(), self.learner, self._progress(), notes)
-            tensors = {name: attrgetter(name)(self) for name in variables}
-            save_to_zip_file(file, data, self.get_parameters(), tensors)  # type: ignore[arg-type]
-
-    @classmethod
-    def _read(
-        cls,
-        archive: Archive,
-        device: th.device | str,
-        custom_objects: dict[str, Any],
-        overrides: dict[str, Any],
-        print_system_info: bool = False,
-        exact: bool = False,
-    ) -> Self:
-        known = cls.argument_names() - {"policy", "env", "device", "_init_setup_model"}
-        refuse_unknown_arguments(overrides, known, f"{cls.__name__}.load")
-        Settings.check(device=device)
-        attributes = loading.attributes_of(archive, cls.settings_class, known, custom_objects, overrides, exact)
-        normalization = attributes.pop(saving.NORMALIZATION, None)
-        # SB3 takes custom_objects for the keys of its table, and keywords for any other.
-        others = {name: value for name, value in attributes.items() if name not in archive.data}
-        model = super().load(
-            archive.content,
-            device="cpu" if device == "auto" else device,
-            custom_objects=attributes | {OUR_KEY: None},
-            print_system_info=print_system_info,
-            **others | {"_loading_onto": device},
-        )
-        vars(model).pop(OUR_KEY, None)
-        model.learner.load_state_dict(model.learner.state_dict() | loading.learner_state(archive, model.ent_coef))
-        model._vec_normalize_env = model._vec_normalize_env or made_usable(normalization)  # noqa: SLF001
-        return model
+        saving.write(self, file, left_out, *self._get_torch_save_params(), self._progress(), notes)
 
     def _attach(self, env: Any, force_reset: bool, overwrite_statistics: bool = False) -> None:
         """Give a model that has just been loaded its environment, which may have another size."""
@@ -384,35 +323,25 @@ class A2CVariant(OnPolicyAlgorithm):
         super().set_env(env, force_reset)
         if self.seed is not None:
             env.seed(int(self.seed))
-        self.rollout_buffer = self._new_buffer()
-        refuse_conflicts(self.settings, self.policy, env, self.rollout_buffer)
+        self.rollout_buffer = assembly.checked_buffer(self)
         self.engines.current()
 
     def _episodes_state(self) -> dict[str, Any]:
-        return run.episodes_state(self.env, self.collector, self.rollout_buffer, self.num_timesteps)
+        return run.episodes_state(self)
 
     def _excluded_save_params(self) -> list[str]:
         parts = ["settings", "engines", "collector", "learner", "_predictor", "lr_schedule"]
-        of_one_call = ["until_learn_ends", "_evaluations", "_postponed_checkpoints"]
-        return [*super()._excluded_save_params(), *parts, *of_one_call]
+        return [*super()._excluded_save_params(), *parts, "until_learn_ends", "_evaluations"]
 
     # Building the parts, and keeping them in step with the attributes
 
     def _setup_model(self) -> None:
-        # SB3's load has put the saved settings straight into the attributes.
-        loading_onto = vars(self).pop("_loading_onto", None)
-        attributes = {name: value for name, value in vars(self).items() if name in self.settings.rules()}
-        self.settings = replace(self.settings, **attributes | {"device": loading_onto or self.settings.device})
-        inherited = Forwarded.values_of(self)
+        loading_onto = vars(self).pop(loading.DEVICE, None)
+        self.settings, inherited = assembly.settings_in(self, loading_onto), Forwarded.values_of(self)
         self._setup_lr_schedule()
         self.set_random_seed(self.seed)
-        spaces = self.observation_space, self.action_space
-        policy = building.make_policy(self.policy_class, self.settings, *spaces, self.lr_schedule, bool(loading_onto))
-        stays_on_cpu = self.settings.device == "auto" and building.is_faster_on_cpu(policy, self.settings, self.n_envs)
-        self.device = get_device("cpu" if stays_on_cpu else loading_onto or self.device)
-        self.policy, self.rollout_buffer = policy.to(self.device), self._new_buffer()
-        refuse_conflicts(self.settings, self.policy, self.env, self.rollout_buffer)
-
+        self.policy, self.device = assembly.policy_and_device(self, loading_onto)
+        self.rollout_buffer = assembly.checked_buffer(self)
         self.engines = EngineSelector(self.policy, self.settings.engine, self.settings.use_masking, self.verbose)
         # After the policy, so that torch's seed alone gives stock's first weights, and then the same run.
         seed = th.randint(2**62, ()) if self.seed is None else self.seed
@@ -426,25 +355,8 @@ class A2CVariant(OnPolicyAlgorithm):
     def change_setting(self, name: str, value: Any) -> None:
         """What ``model.gamma = 0.9`` does: check a setting, and hand it to the parts that use it."""
         if "learner" in vars(self):
-            if name == "policy":
-                self.engines.policy = value
-            else:  # Setting lr_schedule is SB3's way of changing the rate.
-                self._configure(self.settings.changed("learning_rate" if name == "lr_schedule" else name, value))
-            if name == "learning_rate":
-                vars(self)["lr_schedule"] = as_schedule(value)
-            elif name in ("gamma", "gae_lambda", "bootstrap_steps"):
-                setattr(self.rollout_buffer, name, value)
+            assembly.hand_to_parts(self, name, value)
         vars(self)[name] = value
-
-    def _configure(self, settings: Settings) -> None:
-        if self.until_learn_ends:  # Between calls, settings may conflict on their way to a sound state.
-            refuse_conflicts(settings, self.policy, self.env, self.rollout_buffer)
-        self.engines.configure(settings.engine, settings.use_masking)
-        self.learner.configure(settings)
-        self.settings = settings
-
-    def _new_buffer(self) -> VariantBuffer:
-        return building.make_buffer(self.settings, self.observation_space, self.action_space, self.n_envs, self.device)
 
     def _as_vec_env(self, env: Any, verbose: int) -> VecEnv:
         return self._wrap_env(maybe_make_env(env, verbose), verbose)
@@ -469,23 +381,15 @@ class A2CVariant(OnPolicyAlgorithm):
         progress_bar: bool = False,
     ) -> tuple[int, BaseCallback]:
         """Stock's, but the collector resets the environments, and a run that goes on keeps its logs and best model."""
-        self.start_time = time.time_ns()
-        if reset_num_timesteps:
-            self.num_timesteps, self._last_obs, self.ep_info_buffer, self.ep_success_buffer = 0, None, None, None
-        self.ep_info_buffer = deque(self.ep_info_buffer or (), int(self._stats_window_size))
-        self.ep_success_buffer = deque(self.ep_success_buffer or (), int(self._stats_window_size))
-        self._num_timesteps_at_start, self._total_timesteps = self.num_timesteps, self.num_timesteps + total_timesteps
+        total_timesteps = start_counting(self, total_timesteps, reset_num_timesteps)
         self._prepare_envs()
-        goes_on = self.num_timesteps > 0
         if not self._custom_logger:
-            own_run = self._tensorboard_run
-            self._logger = logs.open_logger(self.verbose, self.tensorboard_log, tb_log_name, goes_on, own_run)
-            self._tensorboard_run = self.tensorboard_log and Path(str(self.logger.dir)).name
+            self._logger, self._tensorboard_run = logs.open_logger(self, tb_log_name, self._tensorboard_run)
         callback = self._init_callback(callback, progress_bar)
         self._evaluations = evaluations_in(callback, self.settings.use_masking)
-        for evaluation in self._evaluations if goes_on else ():
+        for evaluation in self._evaluations:
             evaluations.take_up(evaluation, self.num_timesteps)
-        return self._total_timesteps, callback
+        return total_timesteps, callback
 
     def _prepare_envs(self) -> None:
         assert self.env is not None
@@ -498,11 +402,6 @@ class A2CVariant(OnPolicyAlgorithm):
         self.collector.attach(env, self, log_every_step=bool(overridden(self, A2CVariant, "_update_info_buffer")))
         if self.until_learn_ends:
             self.until_learn_ends.callback(self.collector.detach)
-
-    def _end_iteration(self) -> None:
-        self.collector.note_update()
-        while self._postponed_checkpoints:
-            self.save_checkpoint(self._postponed_checkpoints.pop(0))
 
     def _progress(self) -> Progress:
         return Progress(self._current_progress_remaining, self.num_timesteps)
@@ -517,5 +416,4 @@ class A2CVariant(OnPolicyAlgorithm):
         rate = self._progress().value("learning_rate", self.lr_schedule)
         self.logger.record("train/learning_rate", rate)
         for optimizer in optimizers if isinstance(optimizers, list) else [optimizers]:
-            for group in optimizer.param_groups:
-                group["lr"] = rate
+            update_learning_rate(optimizer, rate)

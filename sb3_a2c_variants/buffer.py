@@ -1,7 +1,6 @@
 """The rollout buffer: it holds the transitions and computes their targets."""
 
 from functools import cache, lru_cache
-from operator import attrgetter
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
@@ -14,15 +13,16 @@ from sb3_a2c_variants.advantages import Trace, fill_advantages
 from sb3_a2c_variants.common.kernels import FLOAT32
 from sb3_a2c_variants.common.overrides import overridden
 from sb3_a2c_variants.common.spaces import Observations, concatenate, map_parts, parts
+from sb3_a2c_variants.compat.sb3 import BUFFER_SAMPLING
 
 # The arrays with one number for each step and environment, and those that SB3's get() lays out flat.
 TABLES = ("rewards", "episode_starts", "values", "log_probs", "advantages", "returns")
 FLATTENED = ("observations", "actions", "values", "log_probs", "advantages", "returns")
 
-
+# The model's settings that the targets depend on.
+TARGET_SETTINGS = ("gamma", "gae_lambda", "bootstrap_steps")
 # A fast path stands in for these of SB3's methods, unless a user has changed them.
-REPLACED = ("reset", "add", "compute_returns_and_advantage", "get", "_get_samples")
-_replaced = attrgetter(*REPLACED)
+REPLACED = ("reset", "add", "compute_returns_and_advantage", *BUFFER_SAMPLING)
 
 Memory = Any
 """A recurrent policy's state, an array with the environments on its second-last axis; otherwise ``None``."""
@@ -83,7 +83,8 @@ class VariantBuffer(RolloutBuffer):
         """Set ``own_methods``: those that a subclass or a patch has changed, which must then be called."""
         ours = DictVariantBuffer if isinstance(self, DictRolloutBuffer) else VariantBuffer
         stock = ours.__bases__[-1]
-        if (methods := (_replaced(self), _replaced(stock))) == vars(self).get("_methods"):
+        methods = [getattr(owner, name, None) for owner in (self, stock) for name in REPLACED]
+        if methods == vars(self).get("_methods"):
             return
         self.own_methods = {name for name in REPLACED if overridden(self, ours, name)}
         if name := overridden(stock, stock, "reset", "compute_returns_and_advantage"):
@@ -187,7 +188,7 @@ class VariantBuffer(RolloutBuffer):
         return state | {"bootstraps": [tuple(each) for each in self.bootstraps]}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        settings = {name: getattr(self, name) for name in ("gamma", "gae_lambda", "bootstrap_steps")}
+        settings = {name: getattr(self, name) for name in TARGET_SETTINGS}
         vars(self).update(state | settings, bootstraps=[TimeLimitCut(*each) for each in state["bootstraps"]])
 
     # Training
@@ -195,7 +196,7 @@ class VariantBuffer(RolloutBuffer):
     def batch(self, with_bootstraps: bool) -> Batch:
         """The rollout for an engine, and if asked the observations after it and at its time limits."""
         self._prepare()
-        if "get" in self.own_methods or "_get_samples" in self.own_methods:
+        if not self.own_methods.isdisjoint(BUFFER_SAMPLING):
             self._take_own_samples()
         rows = self.buffer_size * self.n_envs
         return Batch(

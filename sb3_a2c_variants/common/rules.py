@@ -1,8 +1,10 @@
 """What a value may be, and the errors that say so. Constructors and study files are checked by the same rules."""
 
+import inspect
 import math
 from collections.abc import Callable, Iterable, Mapping
 from difflib import get_close_matches
+from functools import cache
 from numbers import Integral, Real
 from textwrap import shorten
 from typing import Any, NamedTuple
@@ -86,6 +88,14 @@ def suggestion(word: str, known: Iterable[str]) -> str:
         return f"Did you mean {choices[close[0]]!r}?"
     separator = "; " if any("," in choice for choice in choices) else ", "
     return f"Choose from: {shorten(separator.join(choices.values()), 700)}."
+
+
+@cache
+def keywords_of(kind: type, base: type) -> frozenset[str]:
+    """Those of every constructor from ``kind``'s up to ``base``'s."""
+    constructors = [vars(each).get("__init__") for each in kind.__mro__ if issubclass(each, base)]
+    parameters = [each for it in filter(None, constructors) for each in inspect.signature(it).parameters.values()]
+    return frozenset(each.name for each in parameters if "VAR" not in each.kind.name) - {"self"}
 
 
 def refuse_unknown_arguments(given: Iterable[str], known: Iterable[str], taker: str) -> None:

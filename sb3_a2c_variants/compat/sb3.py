@@ -1,6 +1,34 @@
-"""The private attributes that SB3's own methods, and subclasses written for it, expect a model to have."""
+"""The private names of SB3's models, policies and buffers, which its own methods and users' subclasses rely on."""
 
+import time
+from collections import deque
 from typing import Any
+
+# The policy's methods that an engine does the work of. If one is changed or gone, the policy runs its own code.
+BYPASSED = (
+    "forward",
+    "evaluate_actions",
+    "get_distribution",
+    "_get_action_dist_from_latent",
+    "_predict",
+    "predict",
+    "obs_to_tensor",
+    "reset_noise",
+)
+BYPASSED_IF_RECURRENT = ("predict_values", "_process_sequence")
+# The buffer's methods that make a batch. If one is changed or gone, the batch comes from get().
+BUFFER_SAMPLING = ("get", "_get_samples")
+
+
+def start_counting(model: Any, steps: int, reset: bool) -> int:
+    """Set the counters as stock's ``_setup_learn`` does, but leave the environments alone. Return the last step."""
+    model.start_time = time.time_ns()
+    if reset:
+        model.num_timesteps, model._last_obs, model.ep_info_buffer, model.ep_success_buffer = 0, None, None, None
+    model.ep_info_buffer = deque(model.ep_info_buffer or (), int(model._stats_window_size))
+    model.ep_success_buffer = deque(model.ep_success_buffer or (), int(model._stats_window_size))
+    model._num_timesteps_at_start, model._total_timesteps = model.num_timesteps, model.num_timesteps + steps
+    return model._total_timesteps
 
 
 class Forwarded:

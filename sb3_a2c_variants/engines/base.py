@@ -11,6 +11,7 @@ from stable_baselines3.common.policies import ActorCriticPolicy
 
 from sb3_a2c_variants.buffer import Batch, Memory
 from sb3_a2c_variants.common.spaces import Observations, action_decoder, policy_input
+from sb3_a2c_variants.compat.sb3 import BYPASSED
 from sb3_a2c_variants.compat.torch import hooks_ever_made, members_and_hooks
 from sb3_a2c_variants.engines.distributions import Distribution, Head
 from sb3_a2c_variants.engines.fused_optimizer import FusedOptimizer, why_not_fused
@@ -18,18 +19,6 @@ from sb3_a2c_variants.engines.noise import Noise
 from sb3_a2c_variants.engines.optimizer import Optimizer, TorchOptimizer
 from sb3_a2c_variants.engines.towers import Tower
 from sb3_a2c_variants.engines.watch import Watch
-
-# The policy's methods that an engine does the work of.
-BYPASSED = (
-    "forward",
-    "evaluate_actions",
-    "get_distribution",
-    "_get_action_dist_from_latent",
-    "_predict",
-    "predict",
-    "obs_to_tensor",
-    "reset_noise",
-)
 
 
 class Evaluation(NamedTuple):

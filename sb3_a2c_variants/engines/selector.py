@@ -9,14 +9,13 @@ from sb3_contrib.common.recurrent.policies import RecurrentActorCriticPolicy
 from stable_baselines3.common.policies import ActorCriticPolicy
 
 from sb3_a2c_variants.common.overrides import overridden
+from sb3_a2c_variants.compat.sb3 import BYPASSED, BYPASSED_IF_RECURRENT
 from sb3_a2c_variants.compat.torch import has_hook
-from sb3_a2c_variants.engines.base import BYPASSED, Engine
+from sb3_a2c_variants.engines.base import Engine
 from sb3_a2c_variants.engines.distributions import distribution_of
 from sb3_a2c_variants.engines.numba.engine import NumbaEngine, why_not_numba
 from sb3_a2c_variants.engines.torch.engine import CustomPolicyEngine, TorchEngine
 from sb3_a2c_variants.engines.torch.recurrent import RecurrentEngine
-
-BYPASSED_IF_RECURRENT = ("predict_values", "_process_sequence")
 
 
 class EngineSelector:

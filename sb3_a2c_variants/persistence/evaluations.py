@@ -20,8 +20,8 @@ def score_for(destination: PathOrFile, evaluations: list[EvalCallback]) -> dict[
 
 
 def take_up(evaluation: EvalCallback, steps: int) -> None:
-    """Give a callback that has not evaluated yet what an earlier one has left in its folders."""
-    if evaluation.best_mean_reward > -math.inf:
+    """If the run goes on, give a callback that has not evaluated yet what an earlier one left in its folders."""
+    if steps == 0 or evaluation.best_mean_reward > -math.inf:
         return
     if evaluation.best_model_save_path and (best := _best_model(evaluation)).exists():
         try:

@@ -1,17 +1,58 @@
-"""A model's attributes from the tables in its file, with the changes that the caller of ``load`` asks for."""
+"""A model from the tables in its file, with the changes that the caller of ``load`` asks for."""
 
 import warnings
+from collections.abc import Callable
 from typing import Any
 
 import torch as th
-from stable_baselines3.common.vec_env import VecNormalize
 
-from sb3_a2c_variants.persistence.archive import Archive, Unreadable
+from sb3_a2c_variants.common.rules import refuse_unknown_arguments
+from sb3_a2c_variants.envs.statistics import made_usable
+from sb3_a2c_variants.persistence.archive import OUR_KEY, Archive, Unreadable
 from sb3_a2c_variants.persistence.saving import NORMALIZATION
 from sb3_a2c_variants.training.settings import Settings
 
+# The attribute that tells a model that it is being built to be loaded, and onto which device.
+DEVICE = "_loading_onto"
 
-def attributes_of(
+
+def read(
+    algorithm: Any,
+    stock_load: Callable[..., Any],
+    archive: Archive,
+    device: th.device | str,
+    custom_objects: dict[str, Any],
+    overrides: dict[str, Any],
+    print_system_info: bool = False,
+    exact: bool = False,
+) -> Any:
+    """
+    A model of the class ``algorithm``, which has no environment yet.
+
+    :param stock_load: SB3's own ``load``, bound to that class.
+    :param custom_objects: Values to use in place of the saved ones, which are then not unpickled.
+    :param overrides: Arguments to change.
+    :param exact: Refuse a schedule that cannot be unpickled, rather than hold it at its last value.
+    """
+    known = algorithm.argument_names() - {"policy", "env", "device", "_init_setup_model"}
+    refuse_unknown_arguments(overrides, known, f"{algorithm.__name__}.load")
+    Settings.check(device=device)
+    attributes = _attributes(archive, algorithm.settings_class, known, custom_objects, overrides, exact)
+    # SB3 takes custom_objects for the keys of its table, and keywords for any other.
+    others = {name: value for name, value in attributes.items() if name not in archive.data}
+    model = stock_load(
+        archive.content,
+        device="cpu" if device == "auto" else device,
+        custom_objects=attributes | {OUR_KEY: None},
+        print_system_info=print_system_info,
+        **others | {DEVICE: device},
+    )
+    vars(model).pop(OUR_KEY, None)
+    model.learner.load_state_dict(model.learner.state_dict() | _learner_state(archive, model.ent_coef))
+    return model
+
+
+def _attributes(
     archive: Archive,
     kind: type[Settings],
     known: frozenset[str],
@@ -19,12 +60,6 @@ def attributes_of(
     overrides: dict[str, Any],
     exact: bool,
 ) -> dict[str, Any]:
-    """
-    :param known: The arguments that the loading class takes.
-    :param custom_objects: Values to use in place of the saved ones, which are then not unpickled.
-    :param overrides: Arguments to change.
-    :param exact: Refuse a schedule that cannot be unpickled, rather than hold it at its last value.
-    """
     kind.check(**{name: value for name, value in (custom_objects | overrides).items() if name in known})
     settings, present = archive.ours.get("settings", {}), archive.ours.get("present", {})
     # Stock keeps our key when it saves a file again, so what has been changed there since must win.
@@ -42,6 +77,8 @@ def attributes_of(
     except ValueError as error:
         raise ValueError(f"In {archive.name}, {error} Pass another value to load().") from None
 
+    if normalizer := made_usable(attributes.pop(NORMALIZATION, None)):
+        attributes.setdefault("_vec_normalize_env", normalizer)
     if "stats_window_size" in attributes:
         attributes["_stats_window_size"] = attributes.pop("stats_window_size")
     attributes["rollout_buffer_kwargs"] = dict(attributes.get("rollout_buffer_kwargs") or {})
@@ -50,16 +87,16 @@ def attributes_of(
     return attributes
 
 
-def learner_state(archive: Archive, ent_coef: Any) -> dict[str, Any]:
+def _learner_state(archive: Archive, ent_coef: Any) -> dict[str, Any]:
     """What the file has of it. A tuned entropy coefficient starts again if ``ent_coef`` has been changed."""
     state = {name: archive.unpack(entry) for name, entry in archive.ours.get("learner", {}).items()}
     state.pop("n_updates", None)  # It is one of stock's attributes too, and stock may have trained on.
     return state if ent_coef == archive.ours.get("settings", {}).get("ent_coef") else state | {"tuner": None}
 
 
-def warn_of_missing_statistics(archive: Archive, normalizer: VecNormalize | None, has_env: bool) -> None:
-    """:param normalizer: That of the loaded model."""
-    if normalizer is not None and normalizer.norm_obs and not has_env:
+def warn_of_missing_statistics(archive: Archive, model: Any) -> None:
+    normalizer = model.get_vec_normalize_env()
+    if normalizer is not None and normalizer.norm_obs and model.env is None:
         warnings.warn(
             "The model was trained under VecNormalize, so predict() needs normalised observations. Pass env= to "
             "load(), or pass each through model.get_vec_normalize_env().normalize_obs().",

@@ -13,23 +13,21 @@ from typing import Any, BinaryIO
 import cloudpickle
 import torch as th
 from stable_baselines3.common.policies import BasePolicy
-from stable_baselines3.common.vec_env import VecEnv
 
-from sb3_a2c_variants.buffer import VariantBuffer
 from sb3_a2c_variants.common import random_streams
 from sb3_a2c_variants.common.errors import Divergence
 from sb3_a2c_variants.engines.noise import Noise
 from sb3_a2c_variants.envs import state as env_state
 from sb3_a2c_variants.envs.state import NotRestorable
 from sb3_a2c_variants.persistence.archive import Archive, Unreadable
-from sb3_a2c_variants.training.collector import Collector
 
 MEMBER = "run.pkl"
 
 
-def capture(noise: Noise, device: th.device, episodes: Callable[[], dict[str, Any]]) -> bytes:
+def capture(model: Any, episodes: Callable[[], dict[str, Any]]) -> bytes:
     """:param episodes: Gives :func:`episodes_state`, or raises ``NotRestorable`` with the reason."""
-    run: dict[str, Any] = {"streams": random_streams.capture(device), "noise": noise.state()}
+    _refuse_divergence(model.policy, model.num_timesteps)
+    run: dict[str, Any] = {"streams": random_streams.capture(model.device), "noise": model.collector.noise.state()}
     try:
         # A pickle of its own: the rest is still of use if this cannot be opened.
         run["episodes"] = cloudpickle.dumps(episodes())
@@ -38,10 +36,11 @@ def capture(noise: Noise, device: th.device, episodes: Callable[[], dict[str, An
     return pickle.dumps(run)
 
 
-def episodes_state(env: VecEnv | None, collector: Collector, buffer: VariantBuffer, steps: int) -> dict[str, Any]:
-    if env is None or (collector.observations is None and steps > 0):
+def episodes_state(model: Any) -> dict[str, Any]:
+    env, collector = model.env, model.collector
+    if env is None or (collector.observations is None and model.num_timesteps > 0):
         raise NotRestorable("no episode was under way, as after a fault")
-    return {"envs": env_state.capture(env), "n_envs": env.num_envs} | collector.state_dict(buffer)
+    return {"envs": env_state.capture(env), "n_envs": env.num_envs} | collector.state_dict(model.rollout_buffer)
 
 
 def append(file: BinaryIO, run: bytes) -> None:
@@ -56,8 +55,8 @@ def refuse_unless_resumable(archive: Archive, overrides: dict[str, Any]) -> None
         raise ValueError("A checkpoint goes on with its own random streams. For another seed, use load().")
 
 
-def restore(archive: Archive, env: VecEnv, collector: Collector, buffer: VariantBuffer, device: th.device) -> None:
-    run = pickle.loads(archive.members[MEMBER])
+def restore(archive: Archive, model: Any) -> None:
+    run, env, collector = pickle.loads(archive.members[MEMBER]), model.env, model.collector
     collector.noise = Noise.from_state(run["noise"])
     try:
         if "episodes" not in run:
@@ -66,7 +65,7 @@ def restore(archive: Archive, env: VecEnv, collector: Collector, buffer: Variant
         if episodes["n_envs"] != env.num_envs:
             raise NotRestorable(f"the run had {episodes['n_envs']} environments, not {env.num_envs}")
         env_state.restore(env, episodes["envs"])
-        collector.load_state_dict(episodes, buffer)
+        collector.load_state_dict(episodes, model.rollout_buffer)
     except (NotRestorable, Unreadable) as error:
         warnings.warn(
             "New episodes begin, so the run will not be exactly the one that was stopped. "
@@ -74,10 +73,10 @@ def restore(archive: Archive, env: VecEnv, collector: Collector, buffer: Variant
             stacklevel=3,
         )
         env.seed(collector.noise.new_seed())  # The model's seed would replay the run's first episodes.
-    random_streams.restore(run["streams"], device)
+    random_streams.restore(run["streams"], model.device)
 
 
-def refuse_divergence(policy: BasePolicy, steps: int) -> None:
+def _refuse_divergence(policy: BasePolicy, steps: int) -> None:
     """A finite gradient can still overflow the weights, and such a checkpoint would push out a good one."""
     for name, parameter in policy.named_parameters():
         tensors = [parameter, *policy.optimizer.state.get(parameter, {}).values()]

@@ -9,14 +9,17 @@ import inspect
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from operator import attrgetter
+from typing import Any, BinaryIO
 
 import cloudpickle
 from stable_baselines3 import A2C
-from stable_baselines3.common.save_util import data_to_json
+from stable_baselines3.common.save_util import data_to_json, save_to_zip_file
 
 from sb3_a2c_variants import __version__, schedules
 from sb3_a2c_variants.buffer import VariantBuffer
+from sb3_a2c_variants.compat.sb3 import Forwarded
+from sb3_a2c_variants.envs.statistics import to_store
 from sb3_a2c_variants.persistence.archive import FORMAT_VERSION, OUR_KEY
 from sb3_a2c_variants.training.learner import Learner
 from sb3_a2c_variants.training.settings import Progress
@@ -26,16 +29,32 @@ NORMALIZATION = "vec_normalize"
 NOT_FOR_STOCK = "with normalisers (open this file with sb3_a2c_variants.A2CVariant.load)"
 
 
-def tables(
-    attributes: dict[str, Any], own: frozenset[str], learner: Learner, progress: Progress, notes: dict[str, Any]
-) -> dict[str, Any]:
+def write(
+    model: Any,
+    file: BinaryIO,
+    left_out: set[str],
+    state_dicts: list[str],
+    variables: list[str],
+    progress: Progress,
+    notes: dict[str, Any],
+) -> None:
     """
-    What is written under ``data``.
-
-    :param attributes: The model's, less those that are excluded.
-    :param own: The names of the model's arguments.
+    :param left_out: The attributes that are not saved.
+    :param state_dicts: With ``variables``, the attributes that torch saves, as SB3 lists them.
     :param notes: More entries for our key.
     """
+    left_out = left_out | {name.partition(".")[0] for name in state_dicts + variables}
+    everything = vars(model) | Forwarded.values_of(model) | {NORMALIZATION: to_store(model.get_vec_normalize_env())}
+    attributes = {name: value for name, value in everything.items() if name not in left_out}
+    with _naming_what_fails(attributes):
+        data = _tables(attributes, model.argument_names(), model.learner, progress)
+        data[OUR_KEY] |= notes
+        tensors = {name: attrgetter(name)(model) for name in variables}
+        save_to_zip_file(file, data, model.get_parameters(), tensors)  # type: ignore[arg-type]
+
+
+def _tables(attributes: dict[str, Any], own: frozenset[str], learner: Learner, progress: Progress) -> dict[str, Any]:
+    """:param own: The names of the model's arguments."""
     data = dict(attributes)
     settings = {name: data.pop(name) for name in sorted(data.keys() & {*own - STOCK_ARGUMENTS, NORMALIZATION})}
     if issubclass(data.get("rollout_buffer_class") or object, VariantBuffer):
@@ -53,13 +72,12 @@ def tables(
         "settings": json.loads(data_to_json(settings)),
         "present": present,
         "learner": json.loads(data_to_json(learner.state_dict())),
-        **notes,
     }
     return data
 
 
 @contextmanager
-def naming_what_fails(attributes: dict[str, Any]) -> Iterator[None]:
+def _naming_what_fails(attributes: dict[str, Any]) -> Iterator[None]:
     """Turn an error in saving these into one that names its cause."""
     try:
         yield

@@ -19,6 +19,10 @@ class Locals(UserDict[str, Any]):
 
     _held_by_all = False
 
+    def start_training(self, callback: BaseCallback, global_names: dict[str, Any]) -> None:
+        callback.on_training_start(self, global_names)  # type: ignore[arg-type]
+        self.note_holders(callback)
+
     def note_holders(self, callback: BaseCallback) -> None:
         """If every callback holds this very object, as SB3's do, none needs to be told of a change."""
         self._held_by_all = all(

@@ -1,5 +1,6 @@
 """The loop that fills a rollout buffer. ``A2CVariant`` and every A3C worker run this one."""
 
+from collections.abc import Callable
 from enum import Enum, auto
 from typing import Any, Protocol
 
@@ -51,6 +52,8 @@ class Collector:
     :ivar memory: A recurrent policy's state.
     :ivar cancelled: Another thread may set this, to stop the rollout as a callback would.
     """
+
+    _postponed: tuple[Callable[[], None], ...] = ()
 
     def __init__(self, engines: EngineSelector, noise: Noise, first_env: int = 0) -> None:
         self.engines, self.noise, self.first_env = engines, noise, first_env
@@ -125,10 +128,22 @@ class Collector:
             and (buffer.episode_lengths is not None) == settings.full_episodes
         )
 
+    @property
+    def awaits_update(self) -> bool:
+        """Whether steps have been taken that neither the weights nor :meth:`state_dict` would account for."""
+        return self.phase in (Phase.COLLECTING, Phase.COMPLETE)
+
+    def after_update(self, task: Callable[[], None]) -> None:
+        """Have the next :meth:`note_update` call ``task``."""
+        self._postponed += (task,)
+
     def note_update(self) -> None:
         """The rollout has been learnt from or given up, unless it is only paused."""
         if self.phase is not Phase.PAUSED:
             self.phase = Phase.IDLE
+        while self._postponed:
+            task, self._postponed = self._postponed[0], self._postponed[1:]
+            task()
 
     def state_dict(self, buffer: VariantBuffer) -> dict[str, Any]:
         is_paused = self.phase is Phase.PAUSED and self.observations is not None

@@ -13,6 +13,7 @@ from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_a2c_variants import schedules
 from sb3_a2c_variants.buffer import VariantBuffer
+from sb3_a2c_variants.compat.sb3 import BUFFER_SAMPLING
 from sb3_a2c_variants.engines.selector import why_custom
 from sb3_a2c_variants.envs.statistics import normalizers
 from sb3_a2c_variants.training.entropy import highest_entropy, initial_coefficient
@@ -163,7 +164,7 @@ def _buffer(settings: Settings, policy: ActorCriticPolicy, buffer: Any) -> str |
         )
     buffer.find_own_methods()
     own = buffer.own_methods
-    for method in sorted(own & {"get", "_get_samples"}):
+    for method in sorted(own.intersection(BUFFER_SAMPLING)):
         if lost := _in_use(settings, IN_THE_ROLLOUT) + _memory(policy):
             return f"{lost[0]} cannot be honoured by {kind}'s own {method}(). Drop one of them."
     at_risk = {
