@@ -396,7 +396,8 @@ class A2CVariant(OnPolicyAlgorithm):
         self._attach_collector(self.env)
         if self._last_obs is None:
             self.collector.reset()
-            self._last_original_obs = self._vec_normalize_env and self._vec_normalize_env.get_original_obs()
+            normalizer = self.get_vec_normalize_env()
+            self._last_original_obs = None if normalizer is None else normalizer.get_original_obs()
 
     def _attach_collector(self, env: VecEnv) -> None:
         self.collector.attach(env, self, log_every_step=bool(overridden(self, A2CVariant, "_update_info_buffer")))

@@ -72,6 +72,8 @@ class VariantBuffer(RolloutBuffer):
     last_observations: Observations
     first_memory: Memory
     ratios: np.ndarray | None
+    episode_lengths: np.ndarray | None
+    """With ``full_episodes``, how many of each environment's steps count; 0 while its episode goes on."""
     _before_own_get: dict[str, Any]
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
@@ -250,8 +252,7 @@ class VariantBuffer(RolloutBuffer):
         self.first_memory = None
         self.last_observations = None
         self.ratios = None
-        self.episode_lengths: np.ndarray | None = None
-        """With ``full_episodes``, how many of each environment's steps count; 0 while its episode goes on."""
+        self.episode_lengths = None
         self._before_own_get = {}
         self._settings_used: tuple[Any, ...] = ()
 

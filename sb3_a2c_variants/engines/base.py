@@ -51,6 +51,7 @@ class Engine(ABC):
         """Whether ``to_env`` changes actions, and does not merely copy them."""
 
         modules, distribution = list(policy.modules()), policy.action_dist
+        methods: list[tuple[Any, str]]
         methods = [(type(policy), name) for name in (*BYPASSED, "predict_values", "extract_features", "unscale_action")]
         methods += [(kind, "forward") for kind in {type(module) for module in modules}]
         methods += [(type(policy.mlp_extractor), name) for name in ("forward_actor", "forward_critic")]

@@ -136,7 +136,8 @@ class FusedOptimizer(Optimizer):
 
     def state_dict(self, with_gradients: bool = False) -> dict[str, Any]:
         # As bare memory, which pickles several times faster than an array.
-        return {"flat": PickleBuffer(self._state), "gradients": with_gradients and PickleBuffer(self.gradients)}
+        gradients = with_gradients and PickleBuffer(self.gradients)  # type: ignore[arg-type]
+        return {"flat": PickleBuffer(self._state), "gradients": gradients}  # type: ignore[arg-type]
 
     def load_state_dict(self, state: dict[str, Any], with_gradients: bool = False) -> None:
         copy_memory(state["flat"], self._state)

@@ -89,7 +89,7 @@ class TorchOptimizer(Optimizer):
                 group["params"] = parameters
 
     def state_dict(self, with_gradients: bool = False) -> dict[str, Any]:
-        state = {"weights": self.parameters, "stock": self.stock.state_dict()}
+        state: dict[str, Any] = {"weights": self.parameters, "stock": self.stock.state_dict()}
         if with_gradients:
             state["gradients"] = [None if each.grad is None else each.grad.to_dense() for each in self.parameters]
         # Arrays pickle many times faster than tensors.

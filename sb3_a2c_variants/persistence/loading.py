@@ -133,6 +133,7 @@ def _saved_optimizer(archive: Archive) -> dict[str, Any]:
 
 def _refuse_changes(archive: Archive, table: dict[str, Any], fixed: dict[str, Any]) -> None:
     """The settings that the weights depend on may be given again, but not changed."""
+    saved: Any
     for name, value in sorted(fixed.items()):
         if name in ("use_rms_prop", "rms_prop_eps"):  # These are known by the optimizer alone.
             options = archive.optimizer_options()

@@ -7,7 +7,7 @@ import pytest
 from gymnasium.vector import AsyncVectorEnv
 from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv
 
-from sb3_a2c_variants.compat.vec_env import SKIPPED_METHODS, drain_pipes, take_reset_arguments
+from sb3_a2c_variants.compat.vec_env import SKIPPED_METHODS, awaits_a_seed, drain_pipes, take_reset_arguments
 from tests.envs.stepping.test_patches import every_shortcut
 from tests.envs.stepping.test_stepper import assert_steps_as_sb3
 from tests.toy_envs import Diary, diaries
@@ -46,6 +46,13 @@ def test_seeds_and_options_are_taken_once():
     env.seed(3), env.set_options([{"level": 1}, {}])
     assert take_reset_arguments(env) == [{"seed": 3, "options": {"level": 1}}, {"seed": 4}]
     assert take_reset_arguments(env) == [{"seed": None}] * 2
+
+
+def test_a_pending_seed_is_seen():
+    env = diaries(2)
+    assert awaits_a_seed(env)
+    env.seed(3)
+    assert not awaits_a_seed(env)
 
 
 @pytest.mark.parametrize("make", [lambda makers: SubprocVecEnv(makers, start_method="fork"), AsyncVectorEnv])
