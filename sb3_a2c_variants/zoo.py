@@ -139,7 +139,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     own.add_argument("--env")
     ours, options = own.parse_known_args(args.options)
     options += ["--env", ours.env] if ours.env else []
-    ALGOS.update({name: _WithPresets(algorithm) for name, algorithm in ALGORITHMS.items()})
+    ALGOS.update({name: _WithPresets(algorithm) for name, algorithm in ALGORITHMS.items()})  # type: ignore[misc]
     with (
         _settings_file(ours.preset, ours.env) as settings_file,
         _swapped(vars(sys), {"argv": [f"{parser.prog} {args.script}", *options, *settings_file]}),

@@ -92,7 +92,7 @@ def _spread_first_layers(policy: ActorCriticPolicy) -> None:
         stack = getattr(policy.mlp_extractor, name, None)
         if not isinstance(stack, nn.Sequential):
             raise ValueError("fan_in_init=True needs SB3's mlp_extractor. Set it to False, and initialise your own.")
-        for layer in stack[:1]:
+        for layer in stack[:1]:  # type: ignore[attr-defined]
             layer.weight *= (2 / layer.weight.square().sum(1).mean()).sqrt()
             layer.bias.normal_(0, FIRST_BIAS_DEVIATION)
 

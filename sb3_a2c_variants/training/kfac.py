@@ -85,7 +85,7 @@ class Curvature:
 
     @classmethod
     def from_state_dict(cls, state: dict[str, Any]) -> "Curvature":
-        return cls(**state | {side: [Factor(**each) for each in state[side]] for side in ("inputs", "outputs")})
+        return cls(**state | {side: [Factor(**each) for each in state[side]] for side in ("inputs", "outputs")})  # type: ignore[arg-type]
 
 
 def _solve(gradient: np.ndarray, a: Factor, g: Factor, damping: float) -> np.ndarray:

@@ -95,7 +95,7 @@ class NaturalGradient:
         is_standard = isinstance(critic.layers[-1], PopArt)
         longest = LARGEST_VALUE_CHANGE * (1.0 if is_standard else _root_mean_square(critic.outputs[:, 0] + errors))
         layers = list(zip(critic.inputs, scores, strict=True))
-        step = [np.zeros((g.shape[1], a.shape[1]), np.float32) for a, g in layers]
+        step: list[np.ndarray] = [np.zeros((g.shape[1], a.shape[1]), np.float32) for a, g in layers]
         for _ in range(CRITIC_PASSES):
             direction = self._critic.natural([(g * errors[:, None]).T @ a for a, g in layers], CRITIC_DAMPING)
             change = sum(np.einsum("ij,ij->i", g, a @ d.T) for (a, g), d in zip(layers, direction, strict=True))
