@@ -7,6 +7,7 @@ the ones that are stepped.
 
 import copyreg
 import io
+import os
 import pickle
 from collections.abc import Iterator
 from functools import cached_property
@@ -21,6 +22,7 @@ from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecEnv, VecEnvWrapper, VecMonitor, VecNormalize
 
 from sb3_a2c_variants.common import random_streams
+from sb3_a2c_variants.common.secrets import hidden, revealed, scrubbed
 from sb3_a2c_variants.compat.vec_env import ASYNC_STATE
 from sb3_a2c_variants.envs.remote import ProcessesEnded, call_on_each, processes_under
 from sb3_a2c_variants.envs.statistics import running_statistics
@@ -83,9 +85,11 @@ def _capture_in_worker(env: gym.Env) -> bytes | str:
 def _restore(outer: Any, captured: bytes) -> str | None:
     layers = _layers(outer)
     unpickler = _Unpickler(captured, layers)
-    if (then := unpickler.load()) != (now := [_describe(layer) for layer in layers]):
-        return f"it was built of {', '.join(dict.fromkeys(then))}, and this one of {', '.join(dict.fromkeys(now))}"
+    now = [_describe(layer) for layer in layers]
     try:
+        if (then := unpickler.load()) != now:
+            before, after = (", ".join(dict.fromkeys(each)) for each in (then, now))
+            return scrubbed(f"it was built of {before}, and this one of {after}")
         states, streams = unpickler.load()
     except Exception as error:
         return f"it cannot be unpickled ({error!r})"
@@ -126,6 +130,7 @@ def _describe(layer: Any) -> str:
     spec = vars(layer).get("spec")
     if not isinstance(spec, gym.envs.registration.EnvSpec):
         return type(layer).__name__
+    hidden(spec.kwargs)  # From here on, their secrets are known and left out of the pickle.
     given = [f"{name}={value!r}" for name, value in sorted(spec.kwargs.items()) if isinstance(value, int | float | str)]
     return f"{spec.id}({', '.join(given)})"
 
@@ -151,12 +156,14 @@ class _Pickler(cloudpickle.Pickler):
         super().__init__(file)
         self._places = {id(layer): place for place, layer in enumerate(layers)}
 
-    def persistent_id(self, item: Any) -> int | str | None:
+    def persistent_id(self, item: Any) -> int | str | bytes | None:
         if id(item) in self._places:
             return self._places[id(item)]
         # cloudpickle would make a second class, so that a restored Phase.NIGHT would not equal the script's.
         if isinstance(item, type) and (item.__module__ == "__main__" or "<locals>" in item.__qualname__):
             return _full_name(item)
+        if type(item) is str and (text := scrubbed(item)) != item:
+            return os.fsencode(text)
         if isinstance(item, Connection):
             raise NotRestorable("it holds a pipe to another process")
         if isinstance(item, gym.Env | VectorEnv | EzPickle):
@@ -169,7 +176,11 @@ class _Unpickler(pickle.Unpickler):
         super().__init__(io.BytesIO(captured))
         self._layers = layers
 
-    def persistent_load(self, reference: int | str) -> Any:
+    def persistent_load(self, reference: int | str | bytes) -> Any:
+        if isinstance(reference, bytes):  # Text that held a secret.
+            if "<hidden " in (text := revealed(os.fsdecode(reference))):
+                raise NotRestorable("it was given another key or password")
+            return text
         return self._layers[reference] if isinstance(reference, int) else self._classes[reference]
 
     @cached_property

@@ -1,9 +1,11 @@
 """Keys and passwords reach the environment, and nothing that people pass around."""
 
+import zipfile
+
 import pytest
 
 from sb3_a2c_variants.cli import main
-from sb3_a2c_variants.study import Results, StudyError
+from sb3_a2c_variants.study import Results, StudyError, make_model
 from tests.study.conftest import run_here, tiny_study
 from tests.study.folders import run, write_folder
 
@@ -73,3 +75,23 @@ def test_the_secrets_in_a_folder_from_an_earlier_release_stay_out_of_its_report(
     runs = {("E", "b"): [run([0], "failed", "refused s3cr3t-old")], ("E", "a"): [None]}
     page = write_folder(home / "out", runs, points).report().read_text(encoding="utf-8")
     assert "env_kwargs.token" in page and "s3cr3t" not in page
+
+
+@pytest.mark.filterwarnings("error:.*new episodes")
+@pytest.mark.parametrize(
+    ("vectorize", "next_key"), [("dummy", "a-renewed-key"), ("subprocess", "s3cr3t-from-variable")]
+)
+def test_a_checkpoint_holds_no_secret_and_resumes(home, monkeypatch, vectorize, next_key):
+    given = {"vectorize": vectorize, "env_kwargs": {"api_key": "${BROKER}", "account": {"password": "s3cr3t-a"}}}
+    model = make_model("./broker.py:Broker", **given).learn(10)
+    model.save_checkpoint("checkpoint.zip")
+    with zipfile.ZipFile("checkpoint.zip") as archive:
+        assert not any(b"s3cr3t" in archive.read(name) for name in archive.namelist())
+
+    monkeypatch.setenv("BROKER", next_key)
+    env = make_model("./broker.py:Broker", **given).env
+    type(model).load_checkpoint("checkpoint.zip", env)
+    assert env.get_attr("steps") == [10]
+    assert env.get_attr("given") == [(next_key, {"password": "s3cr3t-a"}, None)]
+    env.close()
+    model.env.close()
