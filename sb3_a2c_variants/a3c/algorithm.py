@@ -11,7 +11,7 @@ from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_a2c_variants.a2c import A2CVariant
 from sb3_a2c_variants.a3c.environments import FUNCTION_FORM, put_together, take_apart
-from sb3_a2c_variants.a3c.patches import refuse_own_methods, refuse_patched_policy
+from sb3_a2c_variants.a3c.patches import refuse_changed_buffer, refuse_own_methods, refuse_patched_policy
 from sb3_a2c_variants.a3c.pool import WorkerPool
 from sb3_a2c_variants.a3c.pool_env import PoolEnv, reached_through
 from sb3_a2c_variants.a3c.recording import ReplayedLocals
@@ -160,6 +160,7 @@ class A3C(A2CVariant):
                 pool = self._pool = self._pool_for(base)
         self._pool = pool
         pool.start()
+        self.until_learn_ends.enter_context(pool.watching_originals())
         if base is pool.env and not pool.shares.is_whole:
             self.until_learn_ends.enter_context(reached_through(pool))
 
@@ -169,6 +170,7 @@ class A3C(A2CVariant):
 
         assert self._pool is not None
         refuse_patched_policy(self.policy)
+        refuse_changed_buffer(self)
         self.policy.set_training_mode(False)
         self.policy.zero_grad()  # Gradients come from the workers only for a callback that may read them.
         self._supervisor = Supervisor(self, self._pool, callback, total_timesteps, log_interval, note_progress)

@@ -47,21 +47,23 @@ class Shares(NamedTuple):
     :param are_borrowed: Whether those are the user's own objects, which stay open.
     :param fingerprint: Changes when the user changes what the workers have borrowed or copied.
     :param is_whole: Whether one worker steps the user's very ``VecEnv``, which could not be divided.
+    :param originals: For each of the workers' environments, the user's own that it is a copy of.
     """
 
     makers: list[Callable[[], VecEnv]]
     are_borrowed: bool = False
     fingerprint: Any = None
     is_whole: bool = False
+    originals: Sequence[gym.Env] = ()
 
 
 def share_out(env: Any, n_workers: int, in_processes: bool) -> Shares:
     """:param env: An id, one environment, a function, a list of functions, or the base of a ``VecEnv``."""
     if isinstance(env, VecEnv):
         return _parts(env, n_workers, in_processes)
-    fingerprint = None
+    fingerprint, originals = None, []
     if isinstance(env, gym.Env):
-        original = portable_envs([env])
+        original, originals = portable_envs([env]), [env] * n_workers
         try:
             env = partial(_copy_of_one, deepcopy(original))
         except Exception as error:
@@ -78,7 +80,7 @@ def share_out(env: Any, n_workers: int, in_processes: bool) -> Shares:
     makers: list[Any] = [partial(_from_functions, functions[share]) for share in _slices(len(functions), n_workers)]
     if in_processes:
         _pickled(makers)
-    return Shares(makers, fingerprint=fingerprint)
+    return Shares(makers, fingerprint=fingerprint, originals=originals)
 
 
 def take_apart(env: VecEnv) -> tuple[VecEnv, list[Wrapper]]:
@@ -175,7 +177,7 @@ def _parts(base: Any, n_workers: int, in_processes: bool) -> Shares:
     slices = _slices(base.num_envs, n_workers)
     if _is_plain(base, DummyVecEnv) and in_processes:
         makers: list[Any] = [partial(_joined, portable_envs(base.envs[share])) for share in slices]
-        return Shares(makers, fingerprint=_pickled(makers))
+        return Shares(makers, fingerprint=_pickled(makers), originals=list(base.envs))
     if _is_plain(base, DummyVecEnv):
         return Shares([partial(_joined, base.envs[share].copy) for share in slices], True, [*map(id, base.envs)])
     if _is_plain(base, SubprocVecEnv) and not in_processes:

@@ -7,7 +7,10 @@ from typing import Any, NamedTuple
 from gymnasium import spaces
 from stable_baselines3.common.policies import ActorCriticPolicy
 
+from sb3_a2c_variants.a3c.edits import Attributes
 from sb3_a2c_variants.a3c.history import History
+
+Patches = dict[type, set[tuple[str, str]]]
 
 # To a worker
 
@@ -43,19 +46,32 @@ class Job:
     reset_arguments: list[dict[str, Any]]
     seed: int
     stream: tuple[int, ...]
-    patches: dict[type, set[str]]
+    patches: Patches
     threads: int
     report_every: int
     record: bool
 
 
 @dataclass
+class Edit:
+    """Set attributes of the worker's policy, and of its environments by their index."""
+
+    policy: Attributes
+    envs: dict[int, Attributes]
+
+
+@dataclass
 class Call:
-    """Call a method of the worker's ``VecEnv``, and answer with a :class:`Reply`."""
+    """
+    Call a method of the worker's ``VecEnv``, and answer with a :class:`Reply`.
+
+    :param note_edits: Whether the reply is to say what the call has set on each environment.
+    """
 
     method: str
     args: tuple[Any, ...]
     kwargs: dict[str, Any] = field(default_factory=dict)
+    note_edits: bool = False
 
 
 class Stop:
@@ -109,6 +125,7 @@ class Report:
 class Reply:
     value: Any = None
     error: BaseException | None = None
+    edits: list[Attributes] = field(default_factory=list)
 
 
 class Finished:

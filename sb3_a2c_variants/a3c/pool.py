@@ -1,15 +1,17 @@
 """The workers of one model, from their start to their end. They outlast a ``learn()``."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from itertools import accumulate, pairwise
 from multiprocessing.util import Finalize
 from queue import Empty, SimpleQueue
 from typing import Any
 
+from sb3_a2c_variants.a3c.edits import Attributes, Original
 from sb3_a2c_variants.a3c.environments import FUNCTION_FORM, share_out
-from sb3_a2c_variants.a3c.messages import Call, Close, Failed, Ready, Reply
+from sb3_a2c_variants.a3c.messages import Call, Close, Edit, Failed, Ready, Reply
 from sb3_a2c_variants.a3c.transports import TRANSPORTS, Transport
 from sb3_a2c_variants.a3c.worker import Worker
 
@@ -29,26 +31,55 @@ class WorkerPool:
         self.env, self.size, self.backend, self.in_processes = env, size, backend, backend == "process"
         self.assigned: dict[tuple[str, int], Any] = {}
         """Values by attribute and environment, to be set again on each environment that is made anew."""
+        self.edited: dict[int, Attributes] = {}
+        """By environment, what callbacks and ``env_method`` have set on a copy. A new copy gets it too."""
         self.on_failure: Callable[[Transport, Failed], None] = give_up
         """Raises, or has the worker replaced."""
         self.workers: list[Transport] = []
         self.inbox: SimpleQueue[tuple[Transport, Any]] = SimpleQueue()
         self.lock: Any = None
         self.shares = share_out(env, size, self.in_processes)
+        self._originals = {id(each): Original(each) for each in self.shares.originals}
         self._stuck: list[Transport] = []
         # Unlike weakref.finalize, this runs before multiprocessing waits for its children at exit.
         Finalize(self, _end, args=(self.workers, HASTY_SECONDS), exitpriority=10)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy starts workers of its own when they are needed."""
-        known = {name: value for name, value in vars(self).items() if name in ("first", "env_ranges", "assigned")}
+        kept = ("first", "env_ranges", "assigned", "edited")
+        known = {name: value for name, value in vars(self).items() if name in kept}
         return WorkerPool, (self.env, self.size, self.backend), known
 
     def follow_changes(self) -> None:
         """End the workers if the user has changed the environments that they were given."""
         earlier, self.shares = self.shares, share_out(self.env, self.size, self.in_processes)
-        if self.shares.fingerprint != earlier.fingerprint:
+        has_changed = self.shares.fingerprint != earlier.fingerprint
+        for index, changes in self._edits_of_originals().items():
+            if stale := self.edited.get(index, {}).keys() & changes:  # The original's value is the later one.
+                self.edited[index] = {path: value for path, value in self.edited[index].items() if path not in stale}
+                has_changed = True
+        for index, (old, new) in enumerate(zip(earlier.originals, self.shares.originals, strict=False)):
+            if old is not new:
+                self.edited.pop(index, None)
+        self._originals = {id(each): Original(each) for each in self.shares.originals}
+        if has_changed:
             self.shut_down()
+
+    @contextmanager
+    def watching_originals(self) -> Iterator[None]:
+        """For as long as :meth:`pass_on_edits` is in use."""
+        with ExitStack() as undo:
+            for original in self._originals.values():
+                undo.enter_context(original.ignoring_steps())
+            yield
+
+    def pass_on_edits(self, of_policy: Attributes) -> None:
+        """Send the workers these, and what has been set on the originals of their environments."""
+        of_envs = self._edits_of_originals()
+        for index, changes in of_envs.items():
+            self._note_edits(index, changes)
+        for worker in self.workers if of_policy or of_envs else ():
+            worker.send(Edit(of_policy, self._share_of(worker.index, of_envs)))
 
     def start(self) -> None:
         """Have every worker running, with its environments made."""
@@ -93,16 +124,34 @@ class WorkerPool:
         except BaseException:
             self.shut_down(HASTY_SECONDS)  # Late replies would be taken for those to the next call.
             raise
-        for reply in replies:
+        for worker, reply in zip(calls, replies, strict=True):
             if reply.error is not None:
                 raise reply.error
+            for index, changes in zip(self.env_ranges[worker], reply.edits, strict=False):
+                self._note_edits(index, changes)
         return [reply.value for reply in replies]
 
     def _new_worker(self, index: int) -> Transport:
         envs = self.env_ranges[index] if self.assigned else range(0)
         assigned = [(name, value, env - envs.start) for (name, env), value in self.assigned.items() if env in envs]
         make_worker = partial(Worker, self.shares.makers[index], not self.shares.are_borrowed, assigned)
-        return TRANSPORTS[self.backend](index, make_worker, self.lock, self.inbox)
+        worker = TRANSPORTS[self.backend](index, make_worker, self.lock, self.inbox)
+        if self.edited:
+            worker.send(Edit({}, self._share_of(index, self.edited)))
+        return worker
+
+    def _edits_of_originals(self) -> dict[int, Attributes]:
+        taken = {identity: original.take_edits() for identity, original in self._originals.items()}
+        return {index: found for index, env in enumerate(self.shares.originals) if (found := taken.get(id(env)))}
+
+    def _note_edits(self, index: int, changes: Attributes) -> None:
+        """They are repeated in their order, since a later one may replace the dictionary that holds an earlier."""
+        if changes:
+            earlier = self.edited.get(index, {})
+            self.edited[index] = {path: value for path, value in earlier.items() if path not in changes} | changes
+
+    def _share_of(self, worker: int, by_env: dict[int, Attributes]) -> dict[int, Attributes]:
+        return {own: by_env[index] for own, index in enumerate(self.env_ranges[worker]) if index in by_env}
 
     def _await_ready(self) -> None:
         ready: dict[int, Ready] = {}

@@ -81,10 +81,11 @@ class PoolEnv(VecEnv):
 
     def _call_envs(self, method: str, indices: VecEnvIndices, /, *args: Any, **kwargs: Any) -> list[Any]:
         wanted, asked, calls = self._wanted(indices), [], {}
+        notes = method == "env_method" and bool(self.pool.shares.originals)
         for worker, envs in enumerate(self.pool.env_ranges):
             if own := [index for index in wanted if index in envs]:
                 asked += own
-                calls[worker] = Call(method, args, kwargs | {"indices": [index - envs.start for index in own]})
+                calls[worker] = Call(method, args, kwargs | {"indices": [index - envs.start for index in own]}, notes)
         answers = dict(zip(asked, chain(*filter(None, self.pool.call(calls))), strict=False))
         return [answers.get(index) for index in wanted]
 

@@ -7,7 +7,7 @@ from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.vec_env import VecNormalize
 
 from sb3_a2c_variants.a3c.messages import Update
-from sb3_a2c_variants.a3c.patches import LostEdit
+from sb3_a2c_variants.a3c.patches import BUFFER_SETTINGS, LostEdit
 from sb3_a2c_variants.buffer import TABLES
 from sb3_a2c_variants.common.spaces import concatenate, map_parts
 from sb3_a2c_variants.training.callbacks import TENSORS, Locals
@@ -18,7 +18,6 @@ Piece = tuple[Update, int, int]
 STEP_ARRAYS = ("obs_tensor", "actions", "clipped_actions", "values", "log_probs", "new_obs", "rewards", "dones")
 STEP_NAMES = (*STEP_ARRAYS, "action_masks", "infos", "env_indices")
 BUFFER_NAMES = ("observations", "actions", *TABLES)
-BUFFER_SETTINGS = ("gamma", "gae_lambda", "bootstrap_steps")
 # What stock reads from an info after the callbacks have seen it.
 INFO_KEYS = ("TimeLimit.truncated", "terminal_observation", "episode", "is_success")
 
@@ -161,7 +160,7 @@ class ReadOnlyRollout:
     def __setattr__(self, name: str, value: Any) -> None:
         if name not in BUFFER_SETTINGS:
             raise LostEdit(CANNOT_EDIT)
-        if value != getattr(self.model, name):
+        if value != getattr(self.model.settings, name):
             raise LostEdit(f"A3C's workers have buffers of their own. Set model.{name}, which reaches them.")
 
     def _table(self, like: np.ndarray, *rows: np.ndarray) -> np.ndarray:

@@ -12,10 +12,11 @@ import torch as th
 from stable_baselines3.common.callbacks import BaseCallback
 
 from sb3_a2c_variants.a3c.copies import portable_policy
+from sb3_a2c_variants.a3c.edits import attributes, edits
 from sb3_a2c_variants.a3c.environments import take_apart
 from sb3_a2c_variants.a3c.history import History, NewestOnly, serialized, shared_file
 from sb3_a2c_variants.a3c.messages import Configure, Failed, Finished, Job, Report, Stop
-from sb3_a2c_variants.a3c.patches import EditWatch, LostEdit, class_patches
+from sb3_a2c_variants.a3c.patches import BUFFER_SETTINGS, EditWatch, LostEdit, class_patches
 from sb3_a2c_variants.a3c.pool import HASTY_SECONDS, POLL_SECONDS, WorkerPool, give_up
 from sb3_a2c_variants.a3c.pool_env import in_training
 from sb3_a2c_variants.a3c.replay import Replay
@@ -31,6 +32,8 @@ MAX_STEPS_AHEAD = 256
 MAX_HISTORY_BYTES = 2**26
 # A process that has made no update for this long, and still holds the lock, has died.
 LOCK_SECONDS = 0.3
+# The share of the time that may go on looking for attributes that a callback has set.
+EDITS_SHARE = 0.02
 
 NORMALIZATION_SETTINGS = ("training", "norm_obs", "norm_reward", "clip_obs", "clip_reward", "gamma", "epsilon")
 
@@ -58,6 +61,7 @@ class Supervisor:
         self.store = ParameterStore(pool.lock, model.learner, model.get_vec_normalize_env())
         self._watch = None if self._replay.is_passive else EditWatch(model, self.store.state)
         self._configure = self._present_configuration()
+        self._policy_attributes, self._edits_due = attributes(model.policy), 0.0
         self._base, self._wrappers = take_apart(model.env)
         self._threads = max(1, min(th.get_num_threads(), usable_cores() // pool.size))
         self._restarts = [0] * pool.size
@@ -71,11 +75,12 @@ class Supervisor:
             self._open_store(undo.enter_context(shared_file()))
             undo.callback(self.store.detach)
             undo.enter_context(in_training(pool, model.env))
-            undo.callback(setattr, model, "rollout_buffer", model.rollout_buffer)
+            undo.callback(self._put_back, model.rollout_buffer)
             undo.callback(setattr, pool, "on_failure", pool.on_failure)
             model.rollout_buffer, pool.on_failure = self._replay.buffer, self._restart
             is_stopped = False
             try:
+                self._pass_on_edits()  # Those of on_training_start.
                 self._hand_out_jobs()
                 is_stopped = not self._follow()
                 if self._watch and not is_stopped:
@@ -86,6 +91,10 @@ class Supervisor:
             finally:
                 with interrupts_deferred():
                     self._end(is_stopped)
+
+    def _put_back(self, buffer: Any) -> None:
+        self._model.rollout_buffer = buffer
+        vars(buffer).update({name: getattr(self._model, name) for name in BUFFER_SETTINGS})
 
     def _open_store(self, path: str) -> None:
         model, pool, store, listens = self._model, self._pool, self.store, self._replay.listens
@@ -122,7 +131,7 @@ class Supervisor:
             seed=model.collector.noise.seed,
             # Worker 0 of a new model gets the stream that A2CVariant would use.
             stream=(model.learner.n_updates, worker.index + self._restarts[worker.index] * pool.size),
-            patches=class_patches(model.policy, model.env) if pool.in_processes else {},
+            patches=class_patches(model.policy, model.env, pool.shares.originals) if pool.in_processes else {},
             threads=self._threads,
             report_every=half_a_share if self._replay.listens else self._log_interval or 1000,
             record=not self._replay.is_passive,
@@ -203,6 +212,8 @@ class Supervisor:
         self._note_progress()
         if watch:
             watch.check_values()
+            if time.monotonic() >= self._edits_due:
+                self._pass_on_edits()
         if self._replay.listens:
             self._load(store.history.hold_from(model.num_timesteps))
         else:
@@ -212,6 +223,12 @@ class Supervisor:
             self._configure = configure
             for worker in self._pool.workers:
                 worker.send(configure)
+
+    def _pass_on_edits(self) -> None:
+        start = time.thread_time()
+        before, self._policy_attributes = self._policy_attributes, attributes(self._model.policy)
+        self._pool.pass_on_edits(edits(before, self._policy_attributes))
+        self._edits_due = time.monotonic() + (time.thread_time() - start) / EDITS_SHARE
 
     def _load(self, version: int) -> None:
         self.store.load(version, with_gradients=self._watch is not None)

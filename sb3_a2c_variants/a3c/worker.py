@@ -14,11 +14,13 @@ import torch as th
 from stable_baselines3.common.callbacks import ConvertCallback
 from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv, VecMonitor, unwrap_vec_normalize, unwrap_vec_wrapper
 
+from sb3_a2c_variants.a3c import edits
 from sb3_a2c_variants.a3c.environments import put_together, take_apart
 from sb3_a2c_variants.a3c.messages import (
     Call,
     Close,
     Configure,
+    Edit,
     Failed,
     Finished,
     Job,
@@ -28,8 +30,8 @@ from sb3_a2c_variants.a3c.messages import (
     Stop,
     Update,
 )
-from sb3_a2c_variants.a3c.patches import refuse_missing_patches
-from sb3_a2c_variants.a3c.recording import BUFFER_SETTINGS, Recorder
+from sb3_a2c_variants.a3c.patches import BUFFER_SETTINGS, refuse_missing_patches
+from sb3_a2c_variants.a3c.recording import Recorder
 from sb3_a2c_variants.a3c.store import Closed, ParameterStore
 from sb3_a2c_variants.common.errors import Divergence
 from sb3_a2c_variants.common.threads import limited_threads
@@ -110,6 +112,11 @@ class Worker:
                 self._send(Finished())
             case Configure():
                 self._configure(message)
+            case Edit():
+                for index, changes in message.envs.items():
+                    edits.apply(self._base.envs[index], changes)  # type: ignore[attr-defined]
+                if message.policy:
+                    edits.apply(self._learner.engines.policy, message.policy)
             case Call():
                 self._answer(message)
             case Stop():
@@ -234,7 +241,10 @@ class Worker:
     def _answer(self, call: Call) -> None:
         if call.method in ("step", "reset") and self._collector is not None:
             self._collector.observations = None
+        envs = self._base.envs if call.note_edits else []  # type: ignore[attr-defined]
+        before = [*map(edits.attributes, envs)]
         try:
-            self._send(Reply(getattr(self._base, call.method)(*call.args, **call.kwargs)))
+            value = getattr(self._base, call.method)(*call.args, **call.kwargs)
+            self._send(Reply(value, edits=[*map(edits.edits, before, map(edits.attributes, envs))]))
         except Exception as error:
             self._send(Reply(error=error))

@@ -269,6 +269,9 @@ PATCHES = {
     r"value_net\.forward": lambda model: setattr(model.policy.value_net, "forward", lambda latent: latent[:, :1]),
     r"optimizer\.step": lambda model: setattr(model.policy.optimizer, "step", lambda: None),
     r"hook on policy\.value_net\.bias": lambda model: model.policy.value_net.bias.register_hook(th.zeros_like),
+    r"action_dist\.entropy": lambda model: setattr(model.policy.action_dist, "entropy", lambda: 0),
+    r"rollout_buffer\.add": lambda model: setattr(model.rollout_buffer, "add", lambda *_: None),
+    r"rollout_buffer\.gamma": lambda model: setattr(model.rollout_buffer, "gamma", 0.5),
     "patched step_wait": lambda model: setattr(model.env.unwrapped, "step_wait", lambda: None),
     "patched normalize_reward": lambda model: setattr(model.env.venv, "normalize_reward", np.sign),
 }
