@@ -30,7 +30,7 @@ DEFAULTS = {
     "full_episodes": False,
     "baseline": True,
     "stop_gradient": True,
-    "barrier_coef": 0.0,
+    "probability_floor": 0.0,
     "critic_learning_rate": None,
     "use_masking": False,
 }
@@ -94,7 +94,7 @@ class Reference:
         samples = []
         for env, transitions in enumerate(rollout):
             transitions = transitions[: counted[env]]
-            log_probs, entropies, barriers, values, next_values = (
+            log_probs, entropies, floor_losses, values, next_values = (
                 [step[quantity][env] for step in by_step[: counted[env]]] for quantity in range(5)
             )
             deltas = [
@@ -103,8 +103,8 @@ class Reference:
             ]
             ends = [ended(each) for each in transitions]
             sums = advantage_sums(deltas, ends, self.gamma * self.gae_lambda, self.bootstrap_steps)
-            samples += zip(log_probs, entropies, barriers, values, sums, strict=True)
-        log_probs, entropies, barriers, values, advantages = map(th.stack, zip(*samples, strict=True))
+            samples += zip(log_probs, entropies, floor_losses, values, sums, strict=True)
+        log_probs, entropies, floor_losses, values, advantages = map(th.stack, zip(*samples, strict=True))
 
         targets = values + advantages
         weights = (advantages if self.baseline else targets).detach()
@@ -116,7 +116,7 @@ class Reference:
         policy_losses = -log_probs * weights
         value_losses = ((targets.detach() if self.stop_gradient else targets) - values) ** 2
         losses = policy_losses - now(self.ent_coef) * entropies + self.vf_coef * value_losses
-        losses = losses + now(self.barrier_coef) * barriers
+        losses = losses + floor_losses
 
         self.optimizer.zero_grad()
         (losses.sum() / self.divisor(len(samples), len(rollout))).backward()
@@ -142,7 +142,7 @@ class Reference:
         return earlier or self.n_steps * n_envs
 
     def evaluate(self, transitions):
-        """log pi, H, the log barrier, V(s) and V(true next observation), for one step of each environment."""
+        """log pi, H, the floor's loss, V(s) and V(true next observation), for one step of each environment."""
         policy = self.policy
         observations = tensors([each.observation for each in transitions])
         following = tensors([each.next_observation for each in transitions])
@@ -155,16 +155,16 @@ class Reference:
             next_values = policy.predict_values(following, self.states.vf, th.zeros_like(starts))
             distribution = policy.get_distribution(observations, before.pi, starts)[0]
         actions = tensors([each.action for each in transitions])
-        if self.use_masking or self.barrier_coef:
+        if self.use_masking or self.probability_floor:
             masks = tensors([each.mask for each in transitions]) | (not self.use_masking)
-            terms = masked(distribution, policy.action_space, masks, actions)
+            terms = masked(distribution, policy.action_space, masks, actions, self.probability_floor)
         else:
             log_probs, entropies = distribution.log_prob(actions), distribution.entropy()
             terms = log_probs, -log_probs if entropies is None else entropies, 0 * log_probs
         return [each.flatten().unbind() for each in (*terms, values, next_values)]
 
 
-def masked(distribution, space, masks, actions):
+def masked(distribution, space, masks, actions, floor):
     if isinstance(space, spaces.MultiBinary):
         logits = [th.stack([th.zeros_like(bit), bit], 1) for bit in distribution.distribution.logits.unbind(1)]
     elif isinstance(space, spaces.MultiDiscrete):
@@ -175,8 +175,11 @@ def masked(distribution, space, masks, actions):
     assert all(mask.gather(1, action[:, None]).all() for mask, action in zip(masks, actions, strict=True))
     choices = [MaskableCategorical(logits=each, masks=mask) for each, mask in zip(logits, masks, strict=True)]
     log_probs = sum(choice.log_prob(action) for choice, action in zip(choices, actions, strict=True))
-    barriers = sum(-(choice.logits * mask).sum(1) / mask.sum(1) for choice, mask in zip(choices, masks, strict=True))
-    return log_probs, sum(choice.entropy() for choice in choices), barriers
+    floor_losses = 0
+    for choice, mask in zip(choices, masks, strict=True):
+        shortfalls = ((floor / mask.sum(1, keepdim=True)).log() - choice.logits).clamp(min=0) * mask
+        floor_losses = floor_losses + shortfalls.square().sum(1) / mask.sum(1) / 2
+    return log_probs, sum(choice.entropy() for choice in choices), floor_losses
 
 
 def ended(transition):

@@ -27,7 +27,7 @@ class Evaluation(NamedTuple):
 
     :param values: Those of the samples, then those of the bootstrap observations.
     :param backward: Takes the loss's derivatives by the three arrays, and leaves its gradient with the optimizer.
-        With one of SB3's discrete distributions it may take a fourth, by each sample's log barrier.
+        With one of SB3's discrete distributions it also takes a probability floor, and each sample's share in the loss.
     :param towers: Gives the actor and the critic as they were in this pass, if the policy is made of towers.
     """
 
@@ -154,11 +154,15 @@ class NetworkEngine(Engine):
         log_probs, entropies, head_backward = self.distribution.evaluate(head, batch.masks, batch.actions)
 
         def backward(
-            d_log_probs: np.ndarray, d_entropies: np.ndarray, d_values: np.ndarray, d_barriers: Any = None
+            d_log_probs: np.ndarray,
+            d_entropies: np.ndarray,
+            d_values: np.ndarray,
+            floor: float = 0.0,
+            shares: Any = None,
         ) -> None:
             d_outputs, d_log_std = head_backward(d_log_probs, d_entropies)
-            if d_barriers is not None:
-                d_outputs += d_barriers[:, None] * self.distribution.barrier_slopes(head, batch.masks)
+            if floor:
+                d_outputs += shares[:, None] * self.distribution.floor_slopes(head, batch.masks, floor)
             network_backward(d_outputs, d_log_std, d_values)
 
         return Evaluation(log_probs, entropies, values, backward, towers)

@@ -3,18 +3,24 @@ base:
   n_envs: 8
   rollout_size: 256
   gae_lambda: 0.95
-  normalize_advantage: true
+  normalize_advantage: running
   normalize_values: true
   rescale_actions: true
+  # A later case wins, and so does any setting that is given beside the preset.
   when:
     always:
       natural_gradient: true
+      adaptive_kl: true
       normalize_observations: true
-    many_envs:
-      n_steps: 4
+      fan_in_init: true
+    discrete_actions:
+      probability_floor: linear(0.3, 0)
     images:
       policy: CnnPolicy
       natural_gradient: false
+      fan_in_init: false
+      use_rms_prop: false
+      learning_rate: linear(5e-4, 0)
     dict_observations:
       policy: MultiInputPolicy
     normalized_observations:

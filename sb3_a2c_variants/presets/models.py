@@ -16,14 +16,11 @@ from sb3_a2c_variants.presets.environments import make_envs, normalized
 from sb3_a2c_variants.presets.loading import Preset, load_preset
 from sb3_a2c_variants.presets.settings import SETTINGS, STOCK_ALGORITHMS, Settings, checked, merge
 
-# From this many environments on, a rollout of the usual size would be only a step or two long.
-MANY_ENVS = 128
 # The cases that may stand under `when`. A later one wins.
 CASES: dict[str, Callable[[VecEnv], bool]] = {
     "always": lambda envs: True,
     "continuous_actions": lambda envs: isinstance(envs.action_space, gym.spaces.Box),
     "discrete_actions": lambda envs: not isinstance(envs.action_space, gym.spaces.Box),
-    "many_envs": lambda envs: envs.num_envs >= MANY_ENVS,
     "images": lambda envs: any(map(fits_a_cnn, parts(envs.observation_space).values())),
     "dict_observations": lambda envs: isinstance(envs.observation_space, gym.spaces.Dict),
     "normalized_observations": lambda envs: any(each.norm_obs for each in normalizers(envs)),

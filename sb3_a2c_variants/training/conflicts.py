@@ -25,7 +25,7 @@ IN_THE_ROLLOUT = ("stop_gradient", "vtrace", "full_episodes", "use_masking")
 # Those that stock's train() knows nothing of.
 IN_THE_UPDATE = (
     "baseline",
-    "barrier_coef",
+    "probability_floor",
     "critic_learning_rate",
     "natural_gradient",
     "normalize_observations",
@@ -40,7 +40,7 @@ def refuse_conflicts(settings: Settings, policy: ActorCriticPolicy, env: VecEnv 
         _entropy(settings, policy),
         _masking(settings, policy, env),
         _lstm(policy),
-        _barrier(settings, policy),
+        _floor(settings, policy),
         _natural_gradient(settings, policy),
         _buffer(settings, policy, buffer),
     ):
@@ -124,13 +124,13 @@ def _masking(settings: Settings, policy: ActorCriticPolicy, env: VecEnv | None) 
     return None
 
 
-def _barrier(settings: Settings, policy: ActorCriticPolicy) -> str | None:
-    if not settings.switched_on(["barrier_coef"]):
+def _floor(settings: Settings, policy: ActorCriticPolicy) -> str | None:
+    if not settings.switched_on(["probability_floor"]):
         return None
     if isinstance(policy.action_space, spaces.Box):
-        return "barrier_coef needs discrete actions. For a Box, use ent_coef."
+        return "probability_floor needs discrete actions. For a Box, use ent_coef."
     if reason := why_custom(policy):
-        return f"barrier_coef cannot be applied to this policy: {reason}. Set barrier_coef=0."
+        return f"probability_floor cannot be applied to this policy: {reason}. Set probability_floor=0."
     return None
 
 

@@ -8,6 +8,7 @@ block of the Fisher matrix is taken to be the Kronecker product of two small mat
     natural gradient = Qg [(Qg' gradient Qa) / (dg da' + damping)] Qa'
 """
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -16,8 +17,8 @@ import numpy as np
 
 from sb3_a2c_variants.engines.towers import Matrices
 
-# The weight that the running means keep from one update to the next.
-DECAY = 0.95
+# The running means forget over about this many of the samples that they take in.
+MEMORY = 1250
 # Once a run has settled, the means take in one batch in so many, and their eigenvectors are renewed after so many.
 MEASURE_EVERY, DECOMPOSE_EVERY = 4, 20
 # A wider factor is taken to be diagonal, so that time and memory grow no faster than the layer does.
@@ -68,7 +69,7 @@ class Curvature:
         is_early = self.updates < DECOMPOSE_EVERY
         if is_early or self.updates % MEASURE_EVERY == 0:
             self.batches += 1
-            weight = max(1 / self.batches, 1 - DECAY**MEASURE_EVERY)
+            weight = max(1 / self.batches, -math.expm1(-len(inputs[0]) / MEMORY))
             for factor, rows in zip(self.inputs + self.outputs, inputs + scores(), strict=True):
                 factor.measure(rows, weight)
         if self.updates.bit_count() <= 1 if is_early else self.updates % DECOMPOSE_EVERY == 0:

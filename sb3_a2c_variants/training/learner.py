@@ -18,7 +18,7 @@ from sb3_a2c_variants.normalization import rescales_actions, update_standardizer
 from sb3_a2c_variants.objective import fill_loss_derivatives, through_targets
 from sb3_a2c_variants.training.conflicts import refuse_own_rollout, unhonoured_by_own_update
 from sb3_a2c_variants.training.entropy import EntropyTuner, auto_target, initial_coefficient
-from sb3_a2c_variants.training.natural_gradient import NaturalGradient
+from sb3_a2c_variants.training.natural_gradient import NaturalGradient, auto_kl
 from sb3_a2c_variants.training.scale_hint import SAMPLES, ScaleHint
 from sb3_a2c_variants.training.settings import Progress, Settings
 
@@ -164,9 +164,10 @@ class Learner:
             d_values = np.concatenate([d_all_values.ravel(), *buffer.time_limit_derivatives(d_rewards)])
         elif vtrace:
             d_values = np.concatenate([d_values, np.zeros(len(values) - size, np.float32)])
-        barrier_coef = progress.value("barrier_coef", settings.barrier_coef)
-        d_barriers = [counted * np.float32(barrier_coef / divisor)] if barrier_coef else []
-        backward(derivatives[0], derivatives[1], d_values, *d_barriers)
+        if floor := progress.value("probability_floor", settings.probability_floor):
+            backward(derivatives[0], derivatives[1], d_values, floor, counted * np.float32(1 / divisor))
+        else:
+            backward(derivatives[0], derivatives[1], d_values)
         gradient = Gradient(*losses, ent_coef, batch, counted, samples, derivatives.reshape(3, -1, buffer.n_envs))
         if settings.natural_gradient:
             gradient.towers = towers()
@@ -211,7 +212,9 @@ class Learner:
 
     def _natural_step(self, gradient: Gradient, progress: Progress) -> dict[str, float]:
         engine: Any = self.engines.engine
-        target_kl, norm = progress.value("target_kl", self.settings.target_kl), engine.optimizer.gradient_norm()
+        wanted, norm = self.settings.target_kl, engine.optimizer.gradient_norm()
+        is_auto = wanted == "auto"
+        target_kl = auto_kl(gradient.samples, progress.remaining) if is_auto else progress.value("target_kl", wanted)
         if not math.isfinite(norm):
             return {"train/grad_norm": norm}
         (actor, critic), batch, counted, errors = (
@@ -225,7 +228,9 @@ class Learner:
         actor.keep_rows(counted)
         critic.keep_rows(in_critics_loss)
         masks = None if batch.masks is None else batch.masks[counted]
-        kl = self._natural_gradient.step_actor(engine, actor, batch.actions[counted], masks, target_kl)
+        kl = self._natural_gradient.step_actor(
+            engine, actor, batch.actions[counted], masks, target_kl, self.settings.adaptive_kl
+        )
         self._natural_gradient.step_critic(critic, errors[in_critics_loss])
         return {"train/grad_norm": norm, "train/target_kl": target_kl, "train/kl": kl}
 

@@ -22,7 +22,9 @@ from sb3_a2c_variants.training.kfac import Curvature
 # It must be absolute. The last layer starts near zero, so with a relative damping the hidden weights look free to
 # move, and are scrambled.
 ACTOR_DAMPING, CRITIC_DAMPING = 0.01, 0.003
-MOMENTUM = 0.85
+MOMENTUM = 0.9
+# With adaptive_kl, the weight of the newest update in the running mean of a unit step's KL.
+UNIT_KL_SMOOTHING = 0.02
 # The Fisher information of log_std is 2. It learns better at this many times its natural step.
 LOG_STD_SPEED = 10 / 2
 # A rare action's logit hardly counts in the KL, and must not leap.
@@ -30,6 +32,14 @@ LARGEST_LOGIT_CHANGE = 1.0
 # Each of the critic's passes goes this share of the way to the least squared error along its direction, and moves the
 # values by no more than this many deviations of the targets.
 CRITIC_PASSES, CRITIC_SHARE, LARGEST_VALUE_CHANGE = 3, 0.5, 0.3
+# The batch that these steps suit. The critic learns less from a smaller one, which it could otherwise fit exactly.
+USUAL_BATCH = 256
+# target_kl="auto" starts at the first of these for the usual batch, and grows with the batch up to the second.
+USUAL_KL, LARGEST_KL = 0.001, 0.01
+
+
+def auto_kl(samples: int, progress_remaining: float) -> float:
+    return min(USUAL_KL * samples / USUAL_BATCH, LARGEST_KL) * progress_remaining
 
 
 def why_not_natural(policy: ActorCriticPolicy) -> str | None:
@@ -52,18 +62,26 @@ class NaturalGradient:
         self._actor, self._critic = Curvature(), Curvature()
         self._momentum: Matrices = []
         self._log_std_momentum: Any = 0.0
+        self._mean_unit_kl = 0.0
 
     def state_dict(self) -> dict[str, Any]:
         curvatures = {"actor": self._actor.state_dict(), "critic": self._critic.state_dict()}
-        return curvatures | {"momentum": self._momentum, "log_std_momentum": self._log_std_momentum}
+        return curvatures | {"momentum": [self._momentum, self._log_std_momentum], "mean_unit_kl": self._mean_unit_kl}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         state = deepcopy(state)
         self._actor, self._critic = map(Curvature.from_state_dict, (state["actor"], state["critic"]))
-        self._momentum, self._log_std_momentum = state["momentum"], state["log_std_momentum"]
+        self._momentum, self._log_std_momentum = state["momentum"]
+        self._mean_unit_kl = state["mean_unit_kl"]
 
     def step_actor(
-        self, engine: NetworkEngine, actor: Tower, actions: np.ndarray, masks: np.ndarray | None, target_kl: float
+        self,
+        engine: NetworkEngine,
+        actor: Tower,
+        actions: np.ndarray,
+        masks: np.ndarray | None,
+        target_kl: float,
+        adaptive: bool,
     ) -> float:
         """Follow the gradient that waits in the policy, so far that the batch's KL is ``target_kl``. Return the KL."""
         distribution, log_std = engine.distribution, engine.log_std()
@@ -78,7 +96,13 @@ class NaturalGradient:
             self._log_std_momentum = MOMENTUM * self._log_std_momentum - LOG_STD_SPEED * gradient
 
         change = Head(actor.effect_of(self._momentum), log_std=self._log_std_momentum)
-        size = _size_for(target_kl, distribution, before, change, masks)
+        unit_kl = float(_second_order_kl(distribution, before, change, masks))
+        self._mean_unit_kl += max(1 / self._actor.updates, UNIT_KL_SMOOTHING) * (unit_kl - self._mean_unit_kl)
+        if adaptive:  # A batch that misses the states where the step matters must not stretch it.
+            unit_kl = max(unit_kl, self._mean_unit_kl)
+        size = math.sqrt(target_kl / unit_kl) if unit_kl else 0.0
+        if log_std is None and size:
+            size = min(size, LARGEST_LOGIT_CHANGE / max(float(np.abs(change.outputs).max()), 1e-30))
         actor.move([size * each for each in self._momentum])
         if log_std is not None:
             log_std += size * self._log_std_momentum
@@ -94,6 +118,7 @@ class NaturalGradient:
         self._critic.observe(critic.inputs, lambda: scores)
         is_standard = isinstance(critic.layers[-1], PopArt)
         longest = LARGEST_VALUE_CHANGE * (1.0 if is_standard else _root_mean_square(critic.outputs[:, 0] + errors))
+        share = CRITIC_SHARE * math.sqrt(min(len(errors) / USUAL_BATCH, 1))
         layers = list(zip(critic.inputs, scores, strict=True))
         step: list[np.ndarray] = [np.zeros((g.shape[1], a.shape[1]), np.float32) for a, g in layers]
         for _ in range(CRITIC_PASSES):
@@ -101,7 +126,7 @@ class NaturalGradient:
             change = sum(np.einsum("ij,ij->i", g, a @ d.T) for (a, g), d in zip(layers, direction, strict=True))
             if not 0 < (length := _root_mean_square(change)) < math.inf:
                 break
-            size = min(CRITIC_SHARE * float(errors @ (change / length)) / len(errors), longest) / length
+            size = min(share * float(errors @ (change / length)) / len(errors), longest) / length
             step = [old + size * new for old, new in zip(step, direction, strict=True)]
             errors = errors - size * change
         critic.move(step)
@@ -117,15 +142,11 @@ def _scores(distribution: Distribution, head: Head, masks: np.ndarray | None, ac
     return backward(ones, 0 * ones)[0]
 
 
-def _size_for(
-    target_kl: float, distribution: Distribution, head: Head, change: Head, masks: np.ndarray | None
-) -> float:
-    """The multiple of ``change`` whose KL, to second order, is ``target_kl``."""
+def _second_order_kl(distribution: Distribution, head: Head, change: Head, masks: np.ndarray | None) -> float:
+    """The KL divergence that ``change`` would make, if it grew as the square of the step."""
     largest = float(max(np.abs(change.outputs).max(), np.abs(change.log_std).max()))
     if not 0 < largest < math.inf:
         return 0.0
-    trial = 1e-3 / largest  # So short that the KL is its second-order term.
-    log_std = None if head.log_std is None else head.log_std + np.float64(trial) * change.log_std
-    kl = distribution.kl(head, Head(head.outputs + np.float64(trial) * change.outputs, log_std=log_std), masks)
-    size = trial * math.sqrt(target_kl / kl) if kl > 0 else math.inf if target_kl else 0.0
-    return min(size, LARGEST_LOGIT_CHANGE / largest) if log_std is None or size == math.inf else size
+    short = np.float64(1e-3 / largest)
+    log_std = None if head.log_std is None else head.log_std + short * change.log_std
+    return max(distribution.kl(head, Head(head.outputs + short * change.outputs, log_std=log_std), masks), 0) / short**2

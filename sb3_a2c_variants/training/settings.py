@@ -149,12 +149,12 @@ class Settings:
         "auto",
         schedule_of=FINITE,
     )
-    barrier_coef: ScheduleLike = argument(
-        NOT_NEGATIVE,
-        "For discrete actions, the weight of a log barrier, KL(uniform || policy), or a schedule. Unlike the entropy "
-        "bonus, it pushes hardest on the actions that the policy has all but given up.",
+    probability_floor: ScheduleLike = argument(
+        FRACTION,
+        "For discrete actions: push back up any action whose probability is below this share of a uniform choice's. "
+        "Unlike the entropy bonus, it leaves the others alone. It may be a schedule.",
         0.0,
-        schedule_of=NOT_NEGATIVE,
+        schedule_of=FRACTION,
     )
     critic_learning_rate: ScheduleLike | None = argument(
         NONE | NOT_NEGATIVE,
@@ -170,10 +170,17 @@ class Settings:
         False,
     )
     target_kl: ScheduleLike = argument(
-        NOT_NEGATIVE,
-        "How much each natural-gradient step changes the policy, as a KL divergence in nats: a number or a schedule.",
-        "linear(0.0015, 0)",
+        one_of("auto") | NOT_NEGATIVE,
+        "How much each natural-gradient step changes the policy, as a KL divergence in nats: a number or a schedule. "
+        '``"auto"`` is 0.001 for every 256 samples in the batch, at most 0.01, and falls to 0 over the run.',
+        "auto",
         schedule_of=NOT_NEGATIVE,
+    )
+    adaptive_kl: bool = argument(
+        FLAG,
+        "Take a shorter step whenever the natural gradient looks shorter than it has of late, as it does in a batch "
+        "that misses the states where it matters. ``target_kl`` is then an upper limit.",
+        False,
     )
     normalize_observations: bool = argument(
         FLAG,

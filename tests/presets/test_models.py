@@ -92,7 +92,7 @@ def test_a_study_builds_the_same_model():
     assert weights_of(ours.learn(600)).equal(weights_of(studys.learn(600)))
 
 
-@pytest.mark.parametrize(("n_envs", "steps"), [(1, 20_000), (1024, 300_000)])
+@pytest.mark.parametrize(("n_envs", "steps"), [(1, 20_000), (1024, 800_000)])
 def test_auto_solves_cartpole_on_one_environment_or_many(n_envs, steps):
     model = A2CVariant.from_preset("auto", gym.make_vec("CartPole-v1", n_envs), seed=0).learn(steps)
     assert evaluate_policy(model, make_vec_env("CartPole-v1", 10, seed=0))[0] > 400

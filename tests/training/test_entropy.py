@@ -157,14 +157,14 @@ def test_it_holds_where_a_certain_policy_would_have_no_advantages_left(seed):
 
 @pytest.mark.parametrize("actions", ["discrete", "multi_discrete", "multi_binary"])
 @pytest.mark.parametrize("variant", [{}, {"use_masking": True}, {"full_episodes": True}], ids=str)
-def test_the_log_barrier_is_the_references(engine, actions, variant):
+def test_the_probability_floor_is_the_references(engine, actions, variant):
     def sharpen(policy):
         policy.action_net.bias.data.copy_(th.linspace(-3, 3, len(policy.action_net.bias)))
 
-    settings = {"barrier_coef": lambda left: 0.5 + left, "engine": engine} | variant
+    settings = {"probability_floor": 0.5, "engine": engine} | variant
     assert_trains_as_the_reference(diaries(actions=actions), prepare=sharpen, **settings)
 
 
-def test_the_log_barrier_needs_discrete_actions():
-    with pytest.raises(ValueError, match="barrier_coef needs discrete actions"):
-        A2CVariant("MlpPolicy", "Pendulum-v1", barrier_coef=0.1)
+def test_the_probability_floor_needs_discrete_actions():
+    with pytest.raises(ValueError, match="probability_floor needs discrete actions"):
+        A2CVariant("MlpPolicy", "Pendulum-v1", probability_floor=0.1)

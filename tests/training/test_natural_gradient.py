@@ -211,3 +211,17 @@ def test_a3c_solves_cartpole_and_pools_the_statistics(settings):
     assert model.policy.standardizers[0].count == model.policy.value_net.moments[2] == model.num_timesteps
     assert model.learner.state_dict()["natural_gradient"]["actor"]["updates"] == model.learner.n_updates
     assert evaluate_policy(model, make_vec_env("CartPole-v1", 5), 5)[0] > 200
+
+
+def test_an_adaptive_step_shrinks_with_the_gradient_and_never_passes_the_target():
+    def kl_of_each_step(adaptive_kl):
+        def fade(self):
+            self.model.rollout_buffer.advantages *= 0.5**self.model.learner.n_updates
+
+        model = natural_model(diaries(actions=UNIT_BOX), adaptive_kl=adaptive_kl)
+        steps = (model.learn(1, Hooks(rollout_end=fade), reset_num_timesteps=False) for _ in range(30))
+        return np.array([each.logger.name_to_value["train/kl"] for each in steps]) / 1e-3
+
+    adaptive, plain = kl_of_each_step(True), kl_of_each_step(False)
+    assert plain == pytest.approx(np.ones(30), rel=0.15)
+    assert adaptive[0] == plain[0] and adaptive.max() < 1.15 and adaptive[-1] < 0.1

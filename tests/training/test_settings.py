@@ -18,7 +18,7 @@ REFUSED = {
     "critic_learning_rate": [-1, "piecewise((0, 1), (0.5, -1), (1, 1))", *NEVER_A_NUMBER],
     "ent_coef": [math.inf, 10**400, None, "auto_0", "auto_x", "automatic", "cosine(0.1)", *NEVER_A_NUMBER],
     "target_entropy": [-math.inf, None, "Auto", *NEVER_A_NUMBER],
-    "barrier_coef": [-0.1, math.inf, None, *NEVER_A_NUMBER],
+    "probability_floor": [-0.1, 1.5, None, *NEVER_A_NUMBER],
     "target_kl": [-1e-3, math.inf, None, "linear(0.1, -0.1)", *NEVER_A_NUMBER],
     "n_steps": [0, -5, 2.5, 5.0, None, *NEVER_A_NUMBER],
     "bootstrap_steps": [0, 1.5, *NEVER_A_NUMBER],
@@ -39,10 +39,12 @@ REFUSED = {
     "rollout_buffer_kwargs": [5],
     **dict.fromkeys(["use_rms_prop", "use_sde", "normalize_advantage", "use_masking"], NEVER_A_FLAG),
     **dict.fromkeys(["full_episodes", "baseline", "stop_gradient", "natural_gradient"], NEVER_A_FLAG),
-    **dict.fromkeys(["normalize_observations", "normalize_values", "rescale_actions", "fan_in_init"], NEVER_A_FLAG),
+    **dict.fromkeys(
+        ["normalize_observations", "normalize_values", "rescale_actions", "fan_in_init", "adaptive_kl"], NEVER_A_FLAG
+    ),
 }
 SCHEDULED = {"learning_rate": {}, "critic_learning_rate": {}, "ent_coef": {}, "target_entropy": {"ent_coef": "auto"}}
-SCHEDULED |= {"target_kl": {"natural_gradient": True}, "barrier_coef": {}}
+SCHEDULED |= {"target_kl": {"natural_gradient": True}, "probability_floor": {}}
 
 
 def naming(name, value):

@@ -52,8 +52,12 @@ class Distribution(ABC):
     def kl(self, old: Head, new: Head, masks: np.ndarray | None) -> float:
         """The mean over the samples of KL(old || new), in float64."""
 
-    def barrier_slopes(self, head: Head, masks: np.ndarray | None) -> np.ndarray:
-        """For discrete actions: the derivative of KL(uniform || pi) by ``outputs``, over the allowed actions."""
+    def floor_slopes(self, head: Head, masks: np.ndarray | None, floor: float) -> np.ndarray:
+        """
+        For discrete actions, the derivative by ``outputs`` of this loss, summed over the action's dimensions::
+
+            mean over the K allowed actions of max(0, log(floor / K) - log pi(action))^2 / 2
+        """
         raise NotImplementedError
 
     def sample_for_predict(self, head: Head, masks: np.ndarray | None) -> np.ndarray:

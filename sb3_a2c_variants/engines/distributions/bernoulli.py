@@ -1,5 +1,7 @@
 """MultiBinary actions, with or without masks."""
 
+import math
+
 import numpy as np
 
 from sb3_a2c_variants.engines.distributions.base import Backward, Distribution, Head
@@ -46,8 +48,11 @@ class Bernoulli(Distribution):
         ones = 0.5 + 0.5 * np.tanh(before / 2)
         return float((ones * (before - after) + np.logaddexp(0, after) - np.logaddexp(0, before)).sum()) / len(before)
 
-    def barrier_slopes(self, head: Head, masks: np.ndarray | None) -> np.ndarray:
-        slopes = np.tanh(head.outputs / 2) / 2
+    def floor_slopes(self, head: Head, masks: np.ndarray | None, floor: float) -> np.ndarray:
+        """Only the less likely value can be under the floor."""
+        sizes = np.abs(head.outputs)
+        surprises = np.logaddexp(0, sizes)
+        slopes = np.sign(head.outputs) * np.maximum(math.log(floor / 2) + surprises, 0) * np.exp(sizes - surprises) / 2
         return slopes if masks is None else slopes * (masks[:, 0::2] & masks[:, 1::2])
 
 

@@ -12,6 +12,7 @@ from sb3_a2c_variants.engines.noise import Noise
 
 NO_MASKS = np.empty((0, 0), dtype=bool)
 GREEDY = np.empty(0)
+TINY = np.finfo(np.float32).tiny
 
 
 class Categorical(Distribution):
@@ -55,8 +56,11 @@ class Categorical(Distribution):
         tilted = np.add.reduceat(chances * np.exp(changes), self._bounds[:-1], axis=1)
         return float(np.log(tilted).sum() - (chances * changes).sum()) / len(logits)
 
-    def barrier_slopes(self, head: Head, masks: np.ndarray | None) -> np.ndarray:
-        return self._chances(head.outputs, masks) - self._chances(np.zeros_like(head.outputs), masks)
+    def floor_slopes(self, head: Head, masks: np.ndarray | None, floor: float) -> np.ndarray:
+        chances, uniform = (self._chances(each, masks) for each in (head.outputs, np.zeros_like(head.outputs)))
+        shortfalls = uniform * np.log(np.maximum(floor * uniform / np.maximum(chances, TINY), 1))
+        totals = np.add.reduceat(shortfalls, self._bounds[:-1], axis=1).repeat(np.diff(self._bounds), axis=1)
+        return chances * totals - shortfalls
 
     def _chances(self, logits: np.ndarray, masks: np.ndarray | None) -> np.ndarray:
         chances = np.empty_like(logits)
