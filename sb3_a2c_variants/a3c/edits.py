@@ -77,7 +77,7 @@ class Original:
     @contextmanager
     def ignoring_steps(self) -> Iterator[None]:
         own = vars(self.env)
-        earlier = {name: own[name] for name in ("step", "reset") if name in own}
+        earlier: dict[str, Any] = {name: own[name] for name in ("step", "reset") if name in own}
         own.update({name: partial(self._play, name, getattr(self.env, name)) for name in ("step", "reset")})
         try:
             yield
