@@ -2,8 +2,8 @@
 The preset ``auto`` against PPO: the table and the figure of docs/benchmarks/auto.md.
 
     a2c-variants ablate benchmarks/studies/auto.yaml --out results/auto
-    python -m benchmarks.auto keep results/auto     its learning curves, into studies/auto.csv
-    python -m benchmarks.auto time                  each side's speed, into studies/auto-speeds.csv; run nothing beside it
+    python -m benchmarks.auto keep results/auto     its curves, into studies/auto.csv
+    python -m benchmarks.auto time                  the speeds, into studies/auto-speeds.csv (run nothing else)
     python -m benchmarks.auto                       the table and the figure, from those two files
 """
 
