@@ -138,6 +138,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     own.add_argument("--preset")
     own.add_argument("--env")
     ours, options = own.parse_known_args(args.options)
+    if ours.preset and any(each.startswith(("--conf", "-conf")) for each in options):
+        parser.error("--preset takes the place of --conf-file. To use both, put `preset: NAME` in the file.")
     options += ["--env", ours.env] if ours.env else []
     ALGOS.update({name: _WithPresets(algorithm) for name, algorithm in ALGORITHMS.items()})  # type: ignore[misc]
     with (

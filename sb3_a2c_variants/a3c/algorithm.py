@@ -39,7 +39,10 @@ class A3CSettings(Settings):
         "thread",
     )
     vtrace: bool = argument(
-        FLAG, "Compute each gradient on the newest weights, and correct for the older ones that acted.", False
+        FLAG,
+        "Compute each gradient on the newest weights, and correct for the older ones that acted.",
+        False,
+        acts_in="rollout",
     )
     max_worker_restarts: int = argument(
         whole(0), "How often in one ``learn()`` each worker may get a new environment for one that failed.", 0

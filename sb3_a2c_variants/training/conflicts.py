@@ -2,8 +2,10 @@
 
 import warnings
 from collections.abc import Iterable
+from numbers import Real
 from typing import Any
 
+import numpy as np
 from gymnasium import spaces
 from sb3_contrib.common.maskable.utils import is_masking_supported
 from sb3_contrib.common.recurrent.policies import RecurrentActorCriticPolicy
@@ -19,19 +21,6 @@ from sb3_a2c_variants.envs.statistics import normalizers
 from sb3_a2c_variants.training.entropy import highest_entropy, initial_coefficient
 from sb3_a2c_variants.training.natural_gradient import why_not_natural
 from sb3_a2c_variants.training.settings import Settings
-
-# The variants that need more of a rollout than stock's loop and buffer keep.
-IN_THE_ROLLOUT = ("stop_gradient", "vtrace", "full_episodes", "use_masking")
-# Those that stock's train() knows nothing of.
-IN_THE_UPDATE = (
-    "baseline",
-    "probability_floor",
-    "critic_learning_rate",
-    "natural_gradient",
-    "normalize_observations",
-    "normalize_values",
-    *IN_THE_ROLLOUT,
-)
 
 
 def refuse_conflicts(settings: Settings, policy: ActorCriticPolicy, env: VecEnv | None, buffer: Any) -> None:
@@ -59,7 +48,7 @@ def refuse_normalizing_twice(settings: Settings, env: VecEnv | None) -> None:
 
 def refuse_own_rollout(settings: Settings, policy: ActorCriticPolicy) -> None:
     """For a rollout that a subclass has collected with a loop of its own."""
-    if lost := _in_use(settings, IN_THE_ROLLOUT) + _memory(policy):
+    if lost := _in_use(settings, _in_the_rollout(settings)) + _memory(policy):
         raise ValueError(
             f"{lost[0]} cannot be honoured by this collect_rollouts(), which fills the buffer by itself. "
             "Have it call super().collect_rollouts()."
@@ -68,14 +57,22 @@ def refuse_own_rollout(settings: Settings, policy: ActorCriticPolicy) -> None:
 
 def unhonoured_by_own_update(settings: Settings, honours: Iterable[str]) -> str | None:
     """The error for a subclass whose ``train()`` changes the weights with a loss of its own, if that loses anything."""
-    running = ["normalize_advantage"] if settings.normalize_advantage == "running" else []
-    lost = _in_use(settings, [name for name in (*IN_THE_UPDATE, *running) if name not in honours])
-    if lost:
+    names = [*settings.declared("acts_in")]
+    # Stock knows these two, but only as a flag and as a number.
+    names += [
+        name for name in ("normalize_advantage", "ent_coef") if not isinstance(getattr(settings, name), Real | np.bool_)
+    ]
+    if lost := _in_use(settings, [name for name in names if name not in honours]):
         return (
             f"{lost[0]} is not honoured by this class's train(), which makes the update by itself. Have it call "
             f"super().train() or, if it does honour that, give the class honours = {{{lost[0].split('=')[0]!r}}}."
         )
     return None
+
+
+def _in_the_rollout(settings: Settings) -> list[str]:
+    """The variants that need more of a rollout than stock's loop and buffer keep."""
+    return [name for name, place in settings.declared("acts_in").items() if place == "rollout"]
 
 
 def _in_use(settings: Settings, names: Iterable[str]) -> list[str]:
@@ -165,7 +162,7 @@ def _buffer(settings: Settings, policy: ActorCriticPolicy, buffer: Any) -> str |
     buffer.find_own_methods()
     own = buffer.own_methods
     for method in sorted(own.intersection(BUFFER_SAMPLING)):
-        if lost := _in_use(settings, IN_THE_ROLLOUT) + _memory(policy):
+        if lost := _in_use(settings, _in_the_rollout(settings)) + _memory(policy):
             return f"{lost[0]} cannot be honoured by {kind}'s own {method}(). Drop one of them."
     at_risk = {
         "compute_returns_and_advantage": ("bootstrap_steps", "stop_gradient", "vtrace"),

@@ -32,7 +32,13 @@ from sb3_a2c_variants.training.entropy import initial_coefficient
 
 
 def argument(
-    rule: Rule, doc: str, default: Any = MISSING, *, schedule_of: Rule | None = None, fixed: bool = False
+    rule: Rule,
+    doc: str,
+    default: Any = MISSING,
+    *,
+    schedule_of: Rule | None = None,
+    fixed: bool = False,
+    acts_in: str = "",
 ) -> Any:
     """
     Declare a field of :class:`Settings`. The constructor, ``help()``, saved files and studies all follow from it.
@@ -41,9 +47,13 @@ def argument(
     :param default: Stock's arguments have theirs in the constructor's signature.
     :param schedule_of: Also allow a schedule whose values pass this rule.
     :param fixed: The weights or the optimizer's state depend on it, so it cannot change once the model is built.
+    :param acts_in: ``"rollout"`` or ``"update"``, if it is lost where a subclass has its own code for that.
     """
     rule = rule | _schedule(schedule_of) if schedule_of else rule
-    return field(default=default, metadata={"rule": rule, "doc": doc, "schedule_of": schedule_of, "fixed": fixed})
+    return field(
+        default=default,
+        metadata={"rule": rule, "doc": doc, "schedule_of": schedule_of, "fixed": fixed, "acts_in": acts_in},
+    )
 
 
 def _schedule(of: Rule) -> Rule:
@@ -136,11 +146,16 @@ class Settings:
         None,
     )
     full_episodes: bool = argument(
-        FLAG, "Update on one whole episode from each environment, in place of ``n_steps`` steps.", False
+        FLAG,
+        "Update on one whole episode from each environment, in place of ``n_steps`` steps.",
+        False,
+        acts_in="rollout",
     )
-    baseline: bool = argument(FLAG, "``False`` weights the actor by the target, not by target minus value.", True)
+    baseline: bool = argument(
+        FLAG, "``False`` weights the actor by the target, not by target minus value.", True, acts_in="update"
+    )
     stop_gradient: bool = argument(
-        FLAG, "``False`` lets the critic's loss also change the values inside its target.", True
+        FLAG, "``False`` lets the critic's loss also change the values inside its target.", True, acts_in="rollout"
     )
     target_entropy: ScheduleLike = argument(
         one_of("auto") | FINITE,
@@ -155,19 +170,24 @@ class Settings:
         "Unlike the entropy bonus, it leaves the others alone. It may be a schedule.",
         0.0,
         schedule_of=FRACTION,
+        acts_in="update",
     )
     critic_learning_rate: ScheduleLike | None = argument(
         NONE | NOT_NEGATIVE,
         "A rate or a schedule for the weights that only the critic uses. ``None`` is ``learning_rate``.",
         None,
         schedule_of=NOT_NEGATIVE,
+        acts_in="update",
     )
-    use_masking: bool = argument(FLAG, "Take only the actions that the environment's ``action_masks()`` allows.", False)
+    use_masking: bool = argument(
+        FLAG, "Take only the actions that the environment's ``action_masks()`` allows.", False, acts_in="rollout"
+    )
     natural_gradient: bool = argument(
         FLAG,
         "Step along the Kronecker-factored natural gradient (ACKTR) in place of the optimizer. ``target_kl`` then "
         "does the job of ``learning_rate`` and ``max_grad_norm``.",
         False,
+        acts_in="update",
     )
     target_kl: ScheduleLike = argument(
         one_of("auto") | NOT_NEGATIVE,
@@ -187,6 +207,7 @@ class Settings:
         "The policy keeps the running mean and deviation of its observations, so it takes raw ones wherever it goes.",
         False,
         fixed=True,
+        acts_in="update",
     )
     normalize_values: bool = argument(
         FLAG,
@@ -194,6 +215,7 @@ class Settings:
         "The unit of reward then does not matter.",
         False,
         fixed=True,
+        acts_in="update",
     )
     rescale_actions: bool = argument(
         FLAG, "The policy's -1 to 1 is the whole of a ``Box`` action space.", False, fixed=True
