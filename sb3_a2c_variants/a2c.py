@@ -386,9 +386,9 @@ class A2CVariant(OnPolicyAlgorithm):
         if not self._custom_logger:
             self._logger, self._tensorboard_run = logs.open_logger(self, tb_log_name, self._tensorboard_run)
         callback = self._init_callback(callback, progress_bar)
-        self._evaluations = evaluations_in(callback, self.settings.use_masking)
+        earlier, self._evaluations = self._evaluations, evaluations_in(callback, self.settings.use_masking)
         for evaluation in self._evaluations:
-            evaluations.take_up(evaluation, self.num_timesteps)
+            evaluations.take_up(evaluation, self.num_timesteps, is_resumed=not earlier)
         return total_timesteps, callback
 
     def _prepare_envs(self) -> None:

@@ -148,6 +148,8 @@ def test_a_policy_that_has_diverged_sends_no_action(engine, actions):
     with pytest.raises(FloatingPointError, match="policy output of environment 0 at step 3"):
         model.learn(15)
     assert not model.env.envs[0].unwrapped.transitions
+    with pytest.raises(ValueError, match="policy's output is NaN"):
+        model.predict(np.zeros(3), deterministic=True)
 
 
 @pytest.mark.parametrize("stack", ["plain", "normalized", "processes", "vector"])

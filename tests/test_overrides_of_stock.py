@@ -66,6 +66,7 @@ PATCHES = {
     "layer": (th.nn.Tanh, "forward", lambda stock: lambda *args: 2 * stock(*args)),
     "distribution": (CategoricalDistribution, "entropy", lambda stock: lambda self: -stock(self)),
     "optimizer.step": (th.optim.RMSprop, "step", lambda stock: lambda self: [stock(self), stock(self)]),
+    "optimizer.zero_grad": (th.optim.RMSprop, "zero_grad", lambda _: lambda self: None),
     "clipping": (th.nn.utils, "clip_grad_norm_", lambda stock: lambda weights, _: stock(weights, 0.01)),
     "buffer.add": (RolloutBuffer, "add", with_bonus),
     "buffer._get_samples": (RolloutBuffer, "_get_samples", with_doubled_advantages),
@@ -185,3 +186,8 @@ def test_a_replaced_policy_is_the_one_that_is_trained(engine):
     first = weights_of(model)
     assert not weights_of(model.learn(15)).equal(first)
     assert np.array_equal(old.parameters_to_vector(), before)
+
+
+def test_stocks_train_names_an_entropy_schedule_that_it_cannot_use():
+    with pytest.raises(TypeError, match="ent_coef=auto is not honoured"):
+        StockTrain("MlpPolicy", diaries(), ent_coef="auto").learn(15)

@@ -15,12 +15,14 @@ from sb3_a2c_variants.common.errors import SettingsError
 VARIABLE = re.compile(r"\$\{([A-Za-z_]\w*)\}")
 _PLACEHOLDER = re.compile(r"<hidden \w{8}>|" + VARIABLE.pattern)
 _SECRET_NAME = re.compile(
-    r"secret|passw|passphrase|credential|(api|access|private)key"
-    r"|(^|[^a-z])(key|token|pass|pwd|pin|auth|authorization|bearer|cookie|dsn)s?\d*$"
+    r"secret|passw|passphrase|credential|(api|access|auth|private|refresh|session)[_-]?(key|token)"
+    r"|(^|[^a-z])(key|token|pass|pwd?|pin|auth|authorization|bearer|cookie|dsn)s?([_-](value|header|string))?\d*$"
 )
-_NOT_SECRET_NAME = re.compile(r"(obs|observation|info|filter|state|goal|reward|pixel|render)_keys?$|_tokens$")
-# The password of scheme://user:password@host, and name=value in an address or a connection string.
-_PASSWORD_IN_ADDRESS = re.compile(r"(://[^/:@\s]*:)([^/\s]+)(?=@)")
+_NOT_SECRET_NAME = re.compile(
+    r"(obs|observation|info|filter|state|goal|reward|pixel|render)_keys?$|(?<!api)(?<!access)(?<!auth)_tokens$"
+)
+# The password of scheme://user:password@host or https://token@host, and name=value in a connection string.
+_PASSWORD_IN_ADDRESS = re.compile(r"(://[^/:@\s]*:|https?://)([^/\s]+)(?=@)")
 _PAIR = re.compile(r"(?<![\w-])([\w-]+)=([^&;\s]+)")
 # Shorter text is too common to be replaced wherever it occurs.
 _SHORTEST = 4

@@ -10,6 +10,8 @@ from gymnasium import spaces
 from stable_baselines3.common.policies import ActorCriticPolicy
 
 from sb3_a2c_variants.buffer import Batch, Memory
+from sb3_a2c_variants.common.errors import Divergence
+from sb3_a2c_variants.common.kernels import all_finite
 from sb3_a2c_variants.common.spaces import Observations, action_decoder, policy_input
 from sb3_a2c_variants.compat.sb3 import BYPASSED
 from sb3_a2c_variants.compat.torch import hooks_ever_made, members_and_hooks
@@ -171,5 +173,7 @@ class NetworkEngine(Engine):
         self, observations: Observations, state: Any, episode_start: Any, deterministic: bool, masks: np.ndarray | None
     ) -> tuple[np.ndarray, Any]:
         head, state = self._actor(observations, state, episode_start)
+        if not all_finite(head.outputs.ravel()):
+            raise Divergence("The policy's output is NaN or infinite. Load a model from before its training diverged.")
         choose = self.distribution.mode if deterministic else self.distribution.sample_for_predict
         return self.to_env(choose(head, masks)), state

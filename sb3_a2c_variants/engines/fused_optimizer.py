@@ -47,7 +47,7 @@ def why_not_fused(policy: BasePolicy) -> str | None:
     optimizer, parameters = policy.optimizer, list(policy.parameters())
     if type(optimizer) not in RULES:
         return f"its optimizer is {type(optimizer).__name__}, not RMSprop, RMSpropTFLike or Adam"
-    if has_step_hook(optimizer) or overridden(optimizer, type(optimizer), "step"):
+    if has_step_hook(optimizer) or overridden(optimizer, type(optimizer), "step", "zero_grad"):
         return "its optimizer's step is hooked or replaced"
     if overridden(th.nn.utils, th.nn.utils, "clip_grad_norm_"):  # type: ignore[arg-type]
         return "torch's clip_grad_norm_ has been replaced"
@@ -86,7 +86,7 @@ class FusedOptimizer(Optimizer):
         momentum, decay = self._group.get("betas") or (0.0, self._group["alpha"])
         self._constants = np.array([decay, momentum, self._group["eps"], self._group["weight_decay"]], float)
         states = [self.stock.state[parameter] for parameter in self.parameters]
-        replaced = [(type(self.stock), "step"), (th.nn.utils, "clip_grad_norm_")]
+        replaced = [(type(self.stock), "step"), (type(self.stock), "zero_grad"), (th.nn.utils, "clip_grad_norm_")]
         self._watch = Watch([vars(self.stock), self.stock.state, *states], self.parameters, methods=replaced)
 
     def offset(self, parameter: th.Tensor) -> int:

@@ -12,6 +12,7 @@ import numpy as np
 import torch as th
 from stable_baselines3.common.policies import BasePolicy
 
+from sb3_a2c_variants.common.overrides import overridden
 from sb3_a2c_variants.engines.watch import Watch
 
 
@@ -29,6 +30,10 @@ class Optimizer(ABC):
     @abstractmethod
     def set_critic_parameters(self, parameters: set[th.Tensor]) -> None:
         """Name the weights that take ``critic_learning_rate``."""
+
+    def clear_gradients(self) -> None:
+        for parameter in self.parameters:
+            parameter.grad = None
 
     def gradient_norm(self) -> float:
         return float(th.nn.utils.get_total_norm([each.grad for each in self.parameters if each.grad is not None]))
@@ -62,6 +67,12 @@ class TorchOptimizer(Optimizer):
 
     def set_critic_parameters(self, parameters: set[th.Tensor]) -> None:
         self._critic_only = parameters
+
+    def clear_gradients(self) -> None:
+        if overridden(self.stock, type(self.stock), "zero_grad"):
+            self.stock.zero_grad()
+        else:
+            super().clear_gradients()
 
     def step(self, critic_learning_rate: float | None, max_grad_norm: float) -> float:
         norm = float(th.nn.utils.clip_grad_norm_(self.parameters, max_grad_norm))

@@ -3,6 +3,7 @@
 A policy that was trained behind such a wrapper can be scored only behind the same numbers.
 """
 
+import re
 from collections.abc import Iterator
 from copy import deepcopy
 from numbers import Number
@@ -14,6 +15,8 @@ from stable_baselines3.common.vec_env import VecEnv
 
 #: The numbers of each observation wrapper of one environment, outermost first.
 Statistics = list[dict[str, Any]]
+# A plain wrapper holds all kinds of numbers, so it counts only if it has an attribute with such a name.
+_STATISTIC = re.compile(r"(^|_)(mean|mu|var|std|rms|moments|stats|statistics)($|_)")
 
 
 class WrapperStatistics(gym.Wrapper):
@@ -48,8 +51,9 @@ def write_statistics(envs: VecEnv, statistics: list[Statistics]) -> None:
 def _observation_wrappers(env: gym.Env) -> Iterator[gym.Wrapper]:
     while isinstance(env, gym.Wrapper):
         # Of Gymnasium's own wrappers, only those with `obs_rms` learn.
-        is_users = isinstance(env, gym.ObservationWrapper) and not type(env).__module__.startswith("gymnasium.")
-        if is_users or "obs_rms" in vars(env):
+        is_users = not type(env).__module__.startswith(("gymnasium.", "stable_baselines3.", "sb3_"))
+        may_learn = isinstance(env, gym.ObservationWrapper) or any(map(_STATISTIC.search, vars(env)))
+        if (is_users and may_learn) or "obs_rms" in vars(env):
             yield env
         env = env.env
 

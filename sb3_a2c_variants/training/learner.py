@@ -240,7 +240,12 @@ class Learner:
         if complaint is None:
             return train()
         before, self._was_called = self.engines.policy.parameters_to_vector(), False
-        train()
+        try:
+            train()
+        except TypeError as error:  # Stock's train() meets one when it multiplies by a schedule.
+            if not self._was_called:
+                error.add_note(complaint)
+            raise
         if not (self._was_called or np.array_equal(before, self.engines.policy.parameters_to_vector())):
             raise ValueError(complaint)
 

@@ -1,5 +1,7 @@
 """What a resumed run does with the best model, the scores and the TensorBoard folder of its earlier part."""
 
+import os
+
 import gymnasium as gym
 import numpy as np
 import pytest
@@ -66,3 +68,18 @@ def test_each_run_goes_on_in_its_own_tensorboard_folder(tmp_path):
     folders = [model.logger.dir for model in (first, second, resumed)]
     assert folders == [str(tmp_path / name) for name in ("A2C_1", "A2C_2", "A2C_1")]
     assert resumed.learn(15).logger.dir == str(tmp_path / "A2C_3")
+
+
+def test_a_later_stage_finds_its_own_best_and_keeps_the_earlier_one(tmp_path):
+    small_model().learn(15, scoring(5, tmp_path)).learn(15, scoring(1, tmp_path), reset_num_timesteps=False)
+    assert step_of_the_best(tmp_path) == 30
+    assert A2CVariant.load(tmp_path / "best_model_before_15.zip").num_timesteps == 15
+
+
+@pytest.mark.parametrize("size", [0, 100])
+def test_files_that_a_kill_has_cut_short_do_not_stop_the_resume(tmp_path, size):
+    small_model().learn(15, scoring(5, tmp_path)).save_checkpoint(tmp_path / "run")
+    for name in ("evaluations.npz", "best_model.zip"):
+        os.truncate(tmp_path / name, size)
+    A2CVariant.load_checkpoint(tmp_path / "run", cartpoles()).learn(15, scoring(1, tmp_path), reset_num_timesteps=False)
+    assert step_of_the_best(tmp_path) == 30 and np.load(tmp_path / "evaluations.npz")["timesteps"].tolist() == [30]

@@ -51,3 +51,15 @@ def test_a_users_own_wrapper_hands_on_copies_of_its_statistics():
     np.testing.assert_array_equal(fresh.get_attr("seen")[0]["total"], trained.get_attr("seen")[0]["total"])
     fresh.reset()
     assert (trained.get_attr("seen")[0]["count"], fresh.get_attr("seen")[0]["count"]) == (3, 4)
+
+
+def test_a_plain_wrapper_hands_on_its_statistics_too():
+    class Plain(gym.Wrapper):
+        def __init__(self, env):
+            super().__init__(env)
+            self.running_mean = 0.0
+
+    trained, fresh = (make_envs(lambda: gym.make("CartPole-v1"), {"wrappers": [Plain]}, 0) for _ in range(2))
+    trained.env_method("set_wrapper_attr", "running_mean", 3.0)
+    write_statistics(fresh, read_statistics(trained, 1))
+    assert fresh.get_attr("running_mean") == [3.0]

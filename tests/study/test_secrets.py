@@ -5,6 +5,7 @@ import zipfile
 import pytest
 
 from sb3_a2c_variants.cli import main
+from sb3_a2c_variants.common.secrets import hidden
 from sb3_a2c_variants.study import Results, StudyError, make_model
 from tests.study.conftest import run_here, tiny_study
 from tests.study.folders import run, write_folder
@@ -95,3 +96,15 @@ def test_a_checkpoint_holds_no_secret_and_resumes(home, monkeypatch, vectorize, 
     assert env.get_attr("given") == [(next_key, {"password": "s3cr3t-a"}, None)]
     env.close()
     model.env.close()
+
+
+@pytest.mark.parametrize(
+    "name", ["apitoken", "authToken", "api_tokens", "api_key_id", "auth_header", "token_value", "pw", "refresh-token"]
+)
+def test_more_spellings_of_a_secret(name):
+    assert "s3cr3t" not in str(hidden({name: "s3cr3t-e", "url": "https://s3cr3t-f@host/repo"}))
+
+
+def test_what_only_sounds_like_a_secret_is_kept():
+    settings = {"max_tokens": 100, "obs_keys": ["a"], "keyframes": 3, "url": "https://host/a@b"}
+    assert hidden(settings) == settings

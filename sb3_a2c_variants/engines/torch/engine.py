@@ -54,8 +54,7 @@ class AutogradEngine(Engine):
         if not self._knows_critic:
             self.optimizer.set_critic_parameters(_leaves(outputs[-1:]) - _leaves(outputs[:-1]))
             self._knows_critic = True
-        for parameter in self.optimizer.parameters:
-            parameter.grad = None
+        self.optimizer.clear_gradients()
         live = [pair for pair in zip(outputs, derivatives, strict=True) if pair[0].requires_grad]
         th.autograd.backward([output for output, _ in live], [self._tensor(d).view_as(output) for output, d in live])
         self.optimizer.gather_gradients()

@@ -1,15 +1,15 @@
 """Find out which files a run reads.
 
 An audit hook sees each file that Python opens: data, and source however it is loaded. A process may keep what it read
-for an earlier run, so those files count for its later runs too. Compiled code opens files unseen, so a file or folder
-that a setting names counts as well.
+for an earlier run, so those files count for its later runs too. Compiled code opens files unseen, so those that are
+named to it, or in a setting, count as well.
 """
 
 import os
 import sys
 import sysconfig
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from importlib.util import source_from_cache
 from pathlib import Path
@@ -31,6 +31,22 @@ from sb3_a2c_variants.study.spec.run_setup import Setup
 from sb3_a2c_variants.study.spec.settings import texts_in
 
 _NOT_INPUTS = ("/proc", "/sys", "/dev", "/etc", sysconfig.get_path("stdlib"), Path(__file__).parents[2])
+
+
+def _handed_over(*paths: Any) -> list[tuple[Any, int]]:
+    """Files that are named to compiled code or another program, which may read them or write to them."""
+    return [(path, os.O_RDWR) for path in paths if isinstance(path, str | os.PathLike) and os.path.isfile(path)]
+
+
+# For each audit event, the paths in its arguments with the flags of their opening.
+_EVENTS: dict[str, Callable[..., list[tuple[Any, Any]]]] = {
+    "open": lambda path, mode, flags: [(path, flags)],
+    "os.listdir": lambda path: [(path, None)],
+    "os.scandir": lambda path: [(path, None)],
+    "sqlite3.connect": _handed_over,
+    "ctypes.dlopen": _handed_over,
+    "subprocess.Popen": lambda program, words, *_: _handed_over(*words[1:] if isinstance(words, list) else ()),
+}
 
 
 class Watch:
@@ -116,13 +132,15 @@ class Watch:
             self._is_busy = False
 
     def _on_event(self, event: str, arguments: tuple[Any, ...]) -> None:
-        if self._began is None or event not in ("open", "os.listdir", "os.scandir") or self._is_busy:
+        if self._began is None or event not in _EVENTS or self._is_busy:
             return
-        if isinstance(arguments[0], str | bytes | os.PathLike):
-            before = len(self._read) + len(self._written)
-            with self._busy(), suppress(OSError, ValueError):
-                self._note(os.path.normpath(os.fsdecode(arguments[0])), arguments[2] if event == "open" else None)
-            self.version += len(self._read) + len(self._written) - before
+        before = len(self._read) + len(self._written)
+        with self._busy():
+            for path, flags in _EVENTS[event](*arguments):
+                if isinstance(path, str | bytes | os.PathLike):
+                    with suppress(OSError, ValueError):
+                        self._note(os.path.normpath(os.fsdecode(path)), flags)
+        self.version += len(self._read) + len(self._written) - before
 
     def _note(self, path: str, flags: int | None) -> None:
         """:param flags: Those of ``os.open``, or ``None`` for the listing of a folder."""

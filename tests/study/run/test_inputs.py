@@ -37,6 +37,7 @@ WAYS = {
     "a file opened for update": ("pay.txt", "open(HERE / 'pay.txt', 'r+').read()"),
     "a module imported by name": ("wage.py", "importlib.import_module('wage').PAY"),
     "a script": ("wage.py", "runpy.run_path(HERE / 'wage.py')['PAY']"),
+    "a file given to a program": ("pay.txt", "subprocess.check_output(['cat', HERE / 'pay.txt'])"),
     "a file that only a setting names": ("pay.txt", "os.path.getsize(self.path) ** 3 // 6 + 1"),
 }
 
