@@ -17,7 +17,6 @@ envs:
   Walker2d-v5: {}
   Swimmer-v5: {}
   InvertedDoublePendulum-v5: {}
-  Ant-v5: {}
 steps: 200_000
 seeds: [100, 101, 102, 103, 104]
 eval: {every: 20_000, episodes: 10}

@@ -13,6 +13,8 @@ base:
       adaptive_kl: true
       normalize_observations: true
       fan_in_init: true
+    continuous_actions:
+      policy_kwargs: {log_std_init: auto}
     discrete_actions:
       probability_floor: linear(0.3, 0)
     images:

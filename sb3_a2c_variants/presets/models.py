@@ -1,5 +1,6 @@
 """Build a model from settings, once its environments are known."""
 
+import math
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -70,6 +71,11 @@ def fitted(settings: Settings, envs: VecEnv, is_a3c: bool) -> Settings:
             raise SettingsError(f"{too_late[0]} cannot depend on a case. Move it out.", key_in(case, too_late[0]))
     chosen = [cases[name] for name, holds in CASES.items() if name in cases and holds(envs)]
     settings = checked(merge(*chosen, settings))
+    network = settings.get("policy_kwargs")
+    if isinstance(network, dict) and network.get("log_std_init") == "auto":
+        # Each further dimension adds noise to the reward, so each gets a little less of it.
+        log_std = -math.log(math.prod(envs.action_space.shape or ())) / 4
+        settings = merge(settings, {"policy_kwargs": {"log_std_init": log_std}})
     if "rollout_size" in settings and "n_steps" not in settings:
         # Each of A3C's workers makes its own updates.
         workers = (settings.get("n_workers") or envs.num_envs) if is_a3c else 1

@@ -81,6 +81,15 @@ def test_auto_trains_saves_and_predicts_on_every_space(tmp_path, observations, a
     assert action in env.action_space and np.array_equal(action, model.predict(raw, deterministic=True)[0])
 
 
+def test_auto_explores_less_in_each_of_many_dimensions():
+    def first_deviations(dimensions, **given):
+        env = Diary(actions=spaces.Box(0, 9, (dimensions,)))
+        return A2CVariant.from_preset("auto", env, **given).policy.log_std.exp().tolist()
+
+    assert (first_deviations(1), first_deviations(16)) == ([1], pytest.approx([0.5] * 16))
+    assert first_deviations(16, policy_kwargs={"log_std_init": 0.0}) == [1] * 16
+
+
 def test_auto_leaves_the_observations_to_a_vec_normalize():
     assert not A2CVariant.from_preset("auto", VecNormalize(diaries())).normalize_observations
     assert not make_model("CartPole-v1", preset="auto", normalize=True).normalize_observations
