@@ -69,7 +69,7 @@ def _load(name: Preset, env: str | None, root: Path, key: str | None, chain: int
 def _find(name: str, root: Path, key: str | None) -> Path:
     if name in preset_names():
         return _FOLDER / f"{name}.yaml"
-    if not name.endswith((".yaml", ".yml")):
+    if not name.lower().endswith((".yaml", ".yml")):
         raise SettingsError(f"unknown preset {name!r}. {suggestion(name, preset_names())}", key)
     if not (root / name).is_file():
         raise SettingsError(f"cannot read the preset {root / name}: there is no such file.", key)

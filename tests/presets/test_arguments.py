@@ -63,3 +63,8 @@ def test_a_plain_wrapper_hands_on_its_statistics_too():
     trained.env_method("set_wrapper_attr", "running_mean", 3.0)
     write_statistics(fresh, read_statistics(trained, 1))
     assert fresh.get_attr("running_mean") == [3.0]
+
+
+def test_a_presets_extension_may_be_in_capitals(tmp_path):
+    (tmp_path / "MINE.YAML").write_text("base: {gamma: 0.5}")
+    assert load_preset(tmp_path / "MINE.YAML") == {"gamma": 0.5}
