@@ -24,6 +24,8 @@ CLIP = 10.0
 VALUE_MEMORY = 25_600
 # float32 values far from zero are no finer than this, as a share of their mean.
 FINEST_VALUE_SCALE = 1e-4
+# Once the rewards stop, the deviation fades. Dividing by less than this would overflow float32.
+SMALLEST_DEVIATION = 1e-25
 
 
 @lean_kernel
@@ -107,7 +109,8 @@ class PopArt(nn.Linear):
         weight = max(len(targets) / count, -math.expm1(-len(targets) / VALUE_MEMORY))
         mean, variance = map(float, _merged(old_mean, old_deviation**2, targets, weight))
         deviation = max(math.sqrt(variance), FINEST_VALUE_SCALE * abs(mean))
-        if not 0 < deviation < math.inf:  # A target that is not finite is reported with the gradient.
+        # Zeros tell nothing of the unit. A target that is not finite is reported with the gradient.
+        if not (targets.any() and SMALLEST_DEVIATION < deviation < math.inf):
             return old_deviation or 1.0
         self.weight.data.mul_(old_deviation / deviation)
         self.bias.data.fill_((old_deviation * self.bias.item() + old_mean - mean) / deviation)
@@ -121,6 +124,7 @@ class Normalizing(BasePolicy):
     action_bounds: th.Tensor | None
     standardizers: nn.ModuleList
     standardized_keys: list[str | None]
+    normalizes_observations: bool
 
     def add_normalizers(self, observations: bool, values: bool, actions: bool) -> None:
         has_layers = bool([*self.features_extractor.parameters()])
@@ -129,7 +133,7 @@ class Normalizing(BasePolicy):
             for key, part in parts(self.observation_space).items()
             if observations and not (has_layers and is_image_space(part))  # A CNN takes pixels between 0 and 1.
         }
-        self.standardized_keys = list(shapes)
+        self.normalizes_observations, self.standardized_keys = bool(observations), list(shapes)
         self.standardizers = nn.ModuleList(map(Standardizer, shapes.values()))
         if values:
             self.value_net: nn.Linear = PopArt(self.value_net)

@@ -15,7 +15,7 @@ from stable_baselines3.common.policies import ActorCriticPolicy
 from stable_baselines3.common.preprocessing import preprocess_obs
 from stable_baselines3.common.vec_env import VecNormalize
 
-from sb3_a2c_variants import A2CVariant
+from sb3_a2c_variants import A3C, A2CVariant, normalization
 from sb3_a2c_variants.normalization import CLIP
 from tests.long_runs import NATURAL, NORMALIZERS, pendulums, small_model
 from tests.stock import Hooks, weights_of
@@ -90,6 +90,23 @@ def test_the_value_statistics_are_those_of_the_targets():
     targets, model = [], small_model(in_units(), normalize_values=True)
     model.learn(200, Hooks(rollout_end=lambda _: targets.append(model.rollout_buffer.returns)))
     assert model.policy.value_net.moments.tolist() == pytest.approx([np.mean(targets), np.std(targets), 200], rel=1e-5)
+
+
+@pytest.mark.parametrize("fading", [0, 0.5])
+def test_the_value_scale_stays_usable_long_after_the_last_reward(monkeypatch, fading):
+    monkeypatch.setattr(normalization, "VALUE_MEMORY", 4)
+    layer = normalization.PopArt(th.nn.Linear(2, 1))
+    units = [layer.update(np.float32([0, -1, 0, 0]) * fading**step) for step in range(400)]
+    assert min(units) > (1e-30 if fading else 0.1) and layer(th.ones(2)).isfinite()
+
+
+@pytest.mark.parametrize("name", NORMALIZERS)
+@pytest.mark.parametrize("is_on", [True, False])
+def test_a_policy_with_other_normalisers_is_refused(name, is_on):
+    model = small_model(pendulums(), **{name: is_on})
+    model.policy = small_model(pendulums(), **{name: not is_on}).policy
+    with pytest.raises(ValueError, match=f"but the model has {name}={is_on}"):
+        model.learn(1)
 
 
 def test_the_critic_learns_a_value_of_any_size(engine):
@@ -182,6 +199,12 @@ def test_odd_units_get_one_hint_unless_they_are_handled(units, named):
     assert len(hints) == 1
     with warnings.catch_warnings(action="error"):
         small_model(in_units(**units), **NORMALIZERS).learn(400)
+
+
+def test_a3c_gives_the_hint_once_and_not_for_each_worker():
+    with pytest.warns(UserWarning, match="actions reach") as hints, small_model(in_units(action=1e3), A3C) as model:
+        model.learn(1000)
+    assert len(hints) == 1
 
 
 @pytest.mark.parametrize("env", ["CartPole-v1", "Pendulum-v1", "Acrobot-v1", "MountainCarContinuous-v0", "Taxi-v4"])

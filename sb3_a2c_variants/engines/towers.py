@@ -34,10 +34,8 @@ def why_not_towers(policy: ActorCriticPolicy) -> str | None:
     weights = [policy.log_std] if hasattr(policy, "log_std") else []
     for tower in towers_of(policy):
         for index, module in enumerate(tower):
-            is_linear = type(module) in (nn.Linear, PopArt) and getattr(module.bias, "shape", 0) == (
-                len(module.weight),
-            )
-            if (activation_code(module) is None or index == len(tower) - 1) if index % 2 else not is_linear:
+            is_activation = activation_code(module) is not None and index < len(tower) - 1
+            if not (is_activation if index % 2 else _is_linear_with_bias(module)):
                 return f"it has the layer {module} where a Linear with a bias or a supported activation belongs"
             weights += module.parameters()
     if frozen := [name for name, each in policy.named_parameters() if not each.requires_grad and each in set(weights)]:
@@ -45,6 +43,10 @@ def why_not_towers(policy: ActorCriticPolicy) -> str | None:
     if sorted(map(id, weights)) != sorted(id(each) for each in policy.parameters() if each.requires_grad):
         return "it has parameters that are shared between layers, or that belong to none"
     return None
+
+
+def _is_linear_with_bias(module: Any) -> bool:
+    return type(module) in (nn.Linear, PopArt) and getattr(module.bias, "shape", None) == (len(module.weight),)
 
 
 class Pass(NamedTuple):

@@ -36,6 +36,11 @@ def from_preset(algorithm: Any, preset: Preset, env: Any, given: Settings) -> An
     """The work of ``A2CVariant.from_preset``."""
     if misplaced := [name for name in RUNNING if name in given]:
         raise TypeError(f"from_preset has no argument {misplaced[0]!r}. That is a setting of a study, or of `train`.")
+    if not (isinstance(env, str) or callable(env) or hasattr(env, "observation_space")):
+        raise TypeError(
+            "from_preset takes an id, an environment, a class or function that makes one, or a VecEnv, "
+            f"not {env!r:.80}. For a list of functions, pass DummyVecEnv(functions)."
+        )
     base = load_preset(preset, env if isinstance(env, str) else _id_of(env))
     if base.get("algorithm") in STOCK_ALGORITHMS:
         raise SettingsError(f"the preset is for stock {base['algorithm']}. Use study.make_model, or another preset.")

@@ -18,6 +18,7 @@ from sb3_a2c_variants.buffer import VariantBuffer
 from sb3_a2c_variants.compat.sb3 import BUFFER_SAMPLING
 from sb3_a2c_variants.engines.selector import why_custom
 from sb3_a2c_variants.envs.statistics import normalizers
+from sb3_a2c_variants.normalization import Normalizing, PopArt, rescales_actions
 from sb3_a2c_variants.training.entropy import highest_entropy, initial_coefficient
 from sb3_a2c_variants.training.natural_gradient import why_not_natural
 from sb3_a2c_variants.training.settings import Settings
@@ -31,6 +32,7 @@ def refuse_conflicts(settings: Settings, policy: ActorCriticPolicy, env: VecEnv 
         _lstm(policy),
         _floor(settings, policy),
         _natural_gradient(settings, policy),
+        _normalizers(settings, policy),
         _buffer(settings, policy, buffer),
     ):
         if reason:
@@ -140,6 +142,23 @@ def _natural_gradient(settings: Settings, policy: ActorCriticPolicy) -> str | No
         return "natural_gradient=True finds the size of the critic's step by itself. Leave out critic_learning_rate."
     if reason := why_not_natural(policy) or why_custom(policy):
         return f"natural_gradient=True cannot train this policy: {reason}. Set natural_gradient=False."
+    return None
+
+
+def _normalizers(settings: Settings, policy: ActorCriticPolicy) -> str | None:
+    """For a policy, or a critic's last layer, that has been replaced."""
+    has = {
+        "normalize_observations": isinstance(policy, Normalizing) and policy.normalizes_observations,
+        "normalize_values": isinstance(getattr(policy, "value_net", None), PopArt),
+    }
+    if isinstance(policy.action_space, spaces.Box):
+        has["rescale_actions"] = rescales_actions(policy)
+    for name, value in has.items():
+        if value != getattr(settings, name):
+            return (
+                f"model.policy is now one for {name}={value}, but the model has {name}={not value}. "
+                "Take the policy from a model with the same normalisers, or copy weights into the model's own."
+            )
     return None
 
 

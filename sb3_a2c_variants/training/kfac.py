@@ -62,6 +62,9 @@ class Curvature:
     updates: int = 0
     batches: int = 0
 
+    def fits(self, inputs: list[np.ndarray]) -> bool:
+        return not self.inputs or [len(each.mean) for each in self.inputs] == [each.shape[1] for each in inputs]
+
     def observe(self, inputs: list[np.ndarray], scores: Callable[[], list[np.ndarray]]) -> None:
         """Take in a batch: each layer's a and, if they are asked for, each layer's g."""
         if not self.inputs:

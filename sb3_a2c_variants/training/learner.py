@@ -120,7 +120,8 @@ class Learner:
             refuse_own_rollout(settings, engine.policy)
         batch = buffer.batch(with_bootstraps=vtrace or not settings.stop_gradient)
         counted, samples, divisor = self._counted(buffer)
-        if self.n_updates < SAMPLES and self._scale_hint.samples_left > 0:
+        # Not for a model that was loaded far into its run, and only in the first of A3C's workers.
+        if self.n_updates < SAMPLES and self._scale_hint.samples_left > 0 and self.first_env == 0:
             self._scale_hint.observe(buffer, settings)
 
         # The statistics move first, so that even the first update is made in standard units.
@@ -217,12 +218,11 @@ class Learner:
         target_kl = auto_kl(gradient.samples, progress.remaining) if is_auto else progress.value("target_kl", wanted)
         if not math.isfinite(norm):
             return {"train/grad_norm": norm}
-        (actor, critic), batch, counted, errors = (
-            gradient.towers,
-            gradient.batch,
-            gradient.counted,
-            gradient.value_errors,
-        )
+        actor, critic = gradient.towers
+        if not self._natural_gradient.fits(actor, critic):
+            self._natural_gradient = NaturalGradient()
+        batch, counted, errors = gradient.batch, gradient.counted, gradient.value_errors
+        # Without the stop-gradient, the loss also moves the values of the bootstrap observations.
         in_critics_loss = errors != 0
         in_critics_loss[: len(counted)] |= counted
         actor.keep_rows(counted)

@@ -25,8 +25,10 @@ ACTOR_DAMPING, CRITIC_DAMPING = 0.01, 0.003
 MOMENTUM = 0.9
 # With adaptive_kl, the weight of the newest update in the running mean of a unit step's KL.
 UNIT_KL_SMOOTHING = 0.02
-# The Fisher information of log_std is 2. It learns better at this many times its natural step.
-LOG_STD_SPEED = 10 / 2
+# Momentum that has faded to this KL is not followed. Scaling it up would overflow float32.
+NEGLIGIBLE_KL = 1e-30
+# log_std learns better at several times its natural step, which is its gradient over its Fisher information.
+LOG_STD_SPEED, LOG_STD_FISHER = 10, 2
 # A rare action's logit hardly counts in the KL, and must not leap.
 LARGEST_LOGIT_CHANGE = 1.0
 # Each of the critic's passes goes this share of the way to the least squared error along its direction, and moves the
@@ -74,6 +76,10 @@ class NaturalGradient:
         self._momentum, self._log_std_momentum = state["momentum"]
         self._mean_unit_kl = state["mean_unit_kl"]
 
+    def fits(self, actor: Tower, critic: Tower) -> bool:
+        """``False`` if the networks have been replaced by ones of other widths."""
+        return self._actor.fits(actor.inputs) and self._critic.fits(critic.inputs)
+
     def step_actor(
         self,
         engine: NetworkEngine,
@@ -93,14 +99,14 @@ class NaturalGradient:
         self._momentum = [MOMENTUM * old - new for old, new in zip(earlier, direction, strict=True)]
         if log_std is not None:
             gradient = engine.policy.log_std.grad.numpy()  # type: ignore[union-attr]
-            self._log_std_momentum = MOMENTUM * self._log_std_momentum - LOG_STD_SPEED * gradient
+            self._log_std_momentum = MOMENTUM * self._log_std_momentum - LOG_STD_SPEED / LOG_STD_FISHER * gradient
 
         change = Head(actor.effect_of(self._momentum), log_std=self._log_std_momentum)
         unit_kl = float(_second_order_kl(distribution, before, change, masks))
         self._mean_unit_kl += max(1 / self._actor.updates, UNIT_KL_SMOOTHING) * (unit_kl - self._mean_unit_kl)
         if adaptive:  # A batch that misses the states where the step matters must not stretch it.
             unit_kl = max(unit_kl, self._mean_unit_kl)
-        size = math.sqrt(target_kl / unit_kl) if unit_kl else 0.0
+        size = math.sqrt(target_kl / unit_kl) if unit_kl > NEGLIGIBLE_KL else 0.0
         if log_std is None and size:
             size = min(size, LARGEST_LOGIT_CHANGE / max(float(np.abs(change.outputs).max()), 1e-30))
         actor.move([size * each for each in self._momentum])

@@ -34,9 +34,8 @@ class ScaleHint:
         for key, part in parts(buffer.observation_space).items():
             if isinstance(part, spaces.Box) and not is_image_space(part):
                 seen["observations"].append(buffer.observations if key is None else buffer.observations[key])
-        if isinstance(box := buffer.action_space, spaces.Box) and not (settings.policy_kwargs or {}).get(
-            "squash_output"
-        ):
+        is_squashed = (settings.policy_kwargs or {}).get("squash_output")
+        if isinstance(box := buffer.action_space, spaces.Box) and not is_squashed:
             seen["actions"] = [box.low, box.high]
         for name, arrays in seen.items():
             self._largest[name] = max([self._largest[name], *(float(np.abs(each).max(initial=0)) for each in arrays)])

@@ -122,6 +122,7 @@ def test_a_second_learn_goes_on_learning(reset):
         ("auto", Diary, {"gama": 1}, "Did you mean 'gamma'"),
         ("auto", Diary(), {"n_envs": 4}, "n_envs cannot be applied"),
         ("auto", Diary(), {"frame_stack": 4}, "frame_stack cannot be applied"),
+        ("auto", [Diary, Diary], {}, "For a list of functions"),
         ("fast", Diary, {}, "without an id"),
         ("zoo-ppo", "CartPole-v1", {}, "stock PPO"),
         ({"when": {"image": {}}}, Diary, {}, "Did you mean 'images'"),

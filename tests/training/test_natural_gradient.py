@@ -213,6 +213,23 @@ def test_a3c_solves_cartpole_and_pools_the_statistics(settings):
     assert evaluate_policy(model, make_vec_env("CartPole-v1", 5), 5)[0] > 200
 
 
+def test_momentum_that_has_faded_away_is_not_followed(monkeypatch):
+    def silence(self):
+        self.model.rollout_buffer.advantages *= 0
+
+    monkeypatch.setattr(natural_gradient, "MOMENTUM", 0.01)
+    model = natural_model(diaries(actions=UNIT_BOX), n_steps=2).learn(1)
+    before = model.learn(60, Hooks(rollout_end=silence)).policy.action_net.weight.clone()
+    assert th.equal(model.learn(120, Hooks(rollout_end=silence)).policy.action_net.weight, before)
+
+
+@pytest.mark.parametrize("layers", [(5, 3), (5,)])
+def test_a_policy_of_other_widths_starts_with_new_factors(layers):
+    model = natural_model(diaries()).learn(100)
+    model.policy = natural_model(diaries(), layers=layers).policy
+    assert model.learn(1).logger.name_to_value["train/kl"] == pytest.approx(1e-3, rel=0.15)
+
+
 def test_an_adaptive_step_shrinks_with_the_gradient_and_never_passes_the_target():
     def kl_of_each_step(adaptive_kl):
         def fade(self):
