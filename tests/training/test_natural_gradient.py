@@ -168,7 +168,8 @@ def test_wide_layers_keep_a_state_no_larger_than_a_few_times_their_weights_and_s
     model = natural_model(env, layers=[kfac.WIDEST_FULL_FACTOR + 1] * 2).learn(100)
     arrays = [each for each in th.utils._pytree.tree_leaves(model.learner.state_dict()) if isinstance(each, np.ndarray)]
     assert sum(each.size for each in arrays) < len(weights_of(model))
-    model = A2CVariant("MlpPolicy", copies(Bandit, 8), seed=0, policy_kwargs={"net_arch": [400, 400]}, **NATURAL)
+    settings = NATURAL | {"target_kl": "linear(0.002, 0)", "policy_kwargs": {"net_arch": [400, 400]}}
+    model = A2CVariant("MlpPolicy", copies(Bandit, 8), seed=0, **settings)
     assert model.learn(3000).policy.get_distribution(th.zeros(1)).distribution.probs[0, 1] > 0.9
 
 
@@ -205,9 +206,8 @@ def test_a_gradient_that_is_not_finite_changes_no_weight(engine):
     "settings", [{"backend": "thread"}, {"backend": "thread", "vtrace": True}, {"backend": "process"}], ids=str
 )
 def test_a3c_solves_cartpole_and_pools_the_statistics(settings):
-    settings |= NATURAL | {"n_steps": 32, "gae_lambda": 0.95, "normalize_advantage": True, "seed": 0}
-    with A3C("MlpPolicy", make_vec_env("CartPole-v1", 8), n_workers=2, **settings) as model:
-        model.learn(15_000)
+    with A3C.from_preset("auto", make_vec_env("CartPole-v1", 8), n_workers=2, seed=0, **settings) as model:
+        model.learn(25_000)
     assert model.policy.standardizers[0].count == model.policy.value_net.moments[2] == model.num_timesteps
     assert model.learner.state_dict()["natural_gradient"]["actor"]["updates"] == model.learner.n_updates
     assert evaluate_policy(model, make_vec_env("CartPole-v1", 5), 5)[0] > 200
