@@ -53,4 +53,4 @@ class EnvironmentFault(NotFiniteError):
 class Divergence(NotFiniteError):
     """It came from the policy or its gradient."""
 
-    remedy = "Lower the learning rate, or normalise the observations and rewards."
+    remedy = "Lower the learning rate or target_kl, or normalise the observations and rewards."

@@ -44,7 +44,9 @@ def from_preset(algorithm: Any, preset: Preset, env: Any, given: Settings) -> An
     base = load_preset(preset, env if isinstance(env, str) else _id_of(env))
     if base.get("algorithm") in STOCK_ALGORITHMS:
         raise SettingsError(f"the preset is for stock {base['algorithm']}. Use study.make_model, or another preset.")
-    settings = checked(merge(base, given))
+    settings, is_a3c = checked(merge(base, given)), "n_workers" in algorithm.argument_names()
+    if is_a3c and "n_envs" not in given and isinstance(settings.get("n_workers"), int):
+        settings["n_envs"] = max(settings.get("n_envs", 1), settings["n_workers"])
 
     if isinstance(env, str) or callable(env):
         envs = make_envs(env, settings, settings.get("seed"))
@@ -62,8 +64,10 @@ def from_preset(algorithm: Any, preset: Preset, env: Any, given: Settings) -> An
     if "n_envs" in base and not {"n_steps", "rollout_size"} & given.keys() and "rollout_size" not in base:
         batch_size = base.get("n_steps", STOCKS_N_STEPS) * base["n_envs"]
         settings["n_steps"] = max(round(batch_size / envs.num_envs), settings.get("bootstrap_steps") or 1)
-    is_a3c = "n_workers" in algorithm.argument_names()
-    return algorithm(env=envs, **constructor_arguments(fitted(settings, envs, is_a3c), Path.cwd()))
+    # A3C gives each worker a copy of a single environment, so each has one environment, as ``envs`` has.
+    is_copied = is_a3c and isinstance(env, gym.Env) and not normalizers(envs)
+    arguments = constructor_arguments(fitted(settings, envs, is_a3c and not is_copied), Path.cwd())
+    return algorithm(env=env if is_copied else envs, **arguments)
 
 
 def fitted(settings: Settings, envs: VecEnv, is_a3c: bool) -> Settings:

@@ -52,6 +52,14 @@ def test_the_batch_keeps_its_size(preset, batch, env, given, n_envs):
     assert A2CVariant.from_preset(preset, env(), n_steps=7, **given).n_steps == 7
 
 
+@pytest.mark.parametrize(
+    ("env", "n_workers"), [(Diary(), 3), (Diary, 12)], ids=["one to copy", "more than the preset's"]
+)
+def test_a3c_gets_an_environment_for_each_worker(env, n_workers):
+    with A3C.from_preset("auto", env, n_workers=n_workers) as model:
+        assert (model.n_envs, model.n_workers, model.n_steps) == (n_workers, n_workers, 256)
+
+
 def test_each_of_a3cs_workers_gets_a_whole_batch():
     with A3C.from_preset("auto", "CartPole-v1", n_workers=2, seed=0) as model:
         assert (model.n_steps, model.learn(1000).learner.n_updates) == (64, model.num_timesteps // 256)

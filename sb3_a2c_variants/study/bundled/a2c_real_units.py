@@ -144,6 +144,7 @@ class Reactor(gym.Env):
     Action: the flows of feed and of coolant, in litres a minute. Reward: currency.
     """
 
+    action_space: spaces.Box
     STEPS = 200
     MINUTES_PER_STEP = 0.1
     SUBSTEPS = 5
@@ -207,7 +208,7 @@ class DoorKey(gym.ObservationWrapper):
 
     def __init__(self) -> None:
         super().__init__(gym.make("minigrid:MiniGrid-DoorKey-5x5-v0"))
-        size = math.prod(self.env.observation_space["image"].shape)
+        size = self.env.unwrapped.agent_view_size**2 * 3  # type: ignore[attr-defined]
         self.observation_space = spaces.Box(0, 255, (size,), dtype=np.float32)
 
     def observation(self, observation: dict[str, Any]) -> np.ndarray:
