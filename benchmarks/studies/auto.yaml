@@ -16,7 +16,6 @@ envs:
   BipedalWalker-v3: {}
   Walker2d-v5: {}
   Swimmer-v5: {}
-  InvertedDoublePendulum-v5: {}
 steps: 200_000
 seeds: [100, 101, 102, 103, 104]
 eval: {every: 20_000, episodes: 10}
