@@ -9,6 +9,7 @@ The preset ``auto`` against PPO: the table and the figure of docs/benchmarks/aut
 
 import sys
 import time
+import timeit
 from pathlib import Path
 
 import matplotlib
@@ -17,8 +18,10 @@ import pandas as pd
 from scipy import stats
 
 from benchmarks import harness
+from sb3_a2c_variants import A2CVariant
 from sb3_a2c_variants.common.threads import limited_threads
 from sb3_a2c_variants.study import Results, Study
+from sb3_a2c_variants.study.bundled import a2c_real_units as own
 from sb3_a2c_variants.study.report.figures import STYLE, panels
 from sb3_a2c_variants.study.run.models import build_model
 
@@ -27,6 +30,7 @@ CURVES, SPEEDS = STUDY.with_suffix(".csv"), STUDY.with_name("auto-speeds.csv")
 FIGURE = Path(__file__).parents[1] / "docs" / "figures" / "auto.png"
 COLOURS = {"PPO": "#E69F00", "auto": "#0072B2"}
 TUNED_ON = ["LunarLander-v3", "Pendulum-v1", "MountainCarContinuous-v0", "Taxi-v4", "Hopper-v5", "HalfCheetah-v5"]
+RULES = {own.Scheduling: own.scheduling_rule, own.Battery: own.battery_rule, own.Reactor: own.reactor_rule}
 STEPS, EVERY = 200_000, 20_000
 # Two of PPO's rollouts, and twenty of ours: the Kronecker factors are decomposed once in so many updates.
 TIMED_STEPS = {"PPO": 4096, "auto": 5120}
@@ -34,6 +38,7 @@ TIMED_STEPS = {"PPO": 4096, "auto": 5120}
 
 def keep(folders):
     curves = pd.concat([Results(folder).curves for folder in folders])
+    curves = curves[curves["env"].isin(list(Study.load(STUDY).envs))].copy()
     curves["steps"] = curves["steps"] // EVERY * EVERY  # An evaluation waits for the end of a rollout.
     curves = curves.drop_duplicates(["env", "variant", "seed", "steps"], keep="last")
     curves[["env", "variant", "seed", "steps", "score"]].round(3).to_csv(CURVES, index=False)
@@ -48,7 +53,26 @@ def time_all():
             start = time.perf_counter()
             model.learn(steps, reset_num_timesteps=False)
             rows.append((cell.env, cell.variant, round(steps / (time.perf_counter() - start))))
+        print(f"An update costs {update_cost():.1f} microseconds a sample")
     pd.DataFrame(rows, columns=["env", "variant", "steps_per_second"]).to_csv(SPEEDS, index=False)
+
+
+def update_cost():
+    """Microseconds for each sample of Pendulum, without collecting it."""
+    # A constant target, since the preset's is zero when learn() ends.
+    model = A2CVariant.from_preset("auto", "Pendulum-v1", target_kl=1e-3, seed=0).learn(20_000)
+    seconds = min(timeit.repeat(model.train, number=40, repeat=5)) / 40
+    return 1e6 * seconds / (model.n_steps * model.n_envs)
+
+
+def rule_score(env, rule, episodes=200):
+    total = 0.0
+    for seed in range(episodes):
+        (observation, _), is_over = env.reset(seed=seed), False
+        while not is_over:
+            observation, reward, terminated, truncated, _ = env.step(rule(observation))
+            total, is_over = total + reward, terminated or truncated
+    return total / episodes
 
 
 def margin(scores):
@@ -117,6 +141,8 @@ def report():
     held_out = [env for env in Study.load(STUDY).envs if env not in TUNED_ON]
     for envs in (held_out, TUNED_ON, held_out + TUNED_ON):
         print_table(pd.DataFrame([compare(curves, speeds, env) for env in envs]))
+    for env, rule in RULES.items():
+        print(f"The simple rule for {env.__name__} scores {rule_score(env(), rule):,.0f}")
     draw(curves, speeds, held_out)
 
 

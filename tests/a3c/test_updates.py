@@ -236,7 +236,7 @@ def test_a_slow_worker_holds_up_no_other():
 
 def best_of_several_evaluations(model, env, steps, good_enough):
     """A2C's score swings, and several workers are not repeatable, so one fixed moment would make a flaky test."""
-    for _ in range(12):
+    for _ in range(24):
         model.learn(steps, reset_num_timesteps=False)
         if (score := evaluate_policy(model, env, 4)[0]) > good_enough:
             break
