@@ -22,6 +22,7 @@ from stable_baselines3.common.evaluation import evaluate_policy
 from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_a2c_variants import A3C, A2CVariant
+from sb3_a2c_variants.common.extras import missing_extra
 from sb3_a2c_variants.envs.statistics import with_statistics
 from sb3_a2c_variants.presets import load_preset
 
@@ -31,7 +32,7 @@ try:
 
     from sb3_a2c_variants.compat.rl_zoo import VariantExperiment
 except ModuleNotFoundError as error:
-    error.add_note('RL Zoo is an optional extra: pip install "sb3-a2c-variants[zoo]"')
+    error.add_note(str(missing_extra("zoo", "RL Zoo")))
     raise
 
 ALGORITHMS = {"a2c_variant": A2CVariant, "a3c": A3C}

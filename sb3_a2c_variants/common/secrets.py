@@ -24,6 +24,8 @@ _NOT_SECRET_NAME = re.compile(
 # The password of scheme://user:password@host or https://token@host, and name=value in a connection string.
 _PASSWORD_IN_ADDRESS = re.compile(r"(://[^/:@\s]*:|https?://)([^/\s]+)(?=@)")
 _PAIR = re.compile(r"(?<![\w-])([\w-]+)=([^&;\s]+)")
+# In Python source, text that is given to a name: password = "...", key: str = "..." or {"token": "..."}.
+_ASSIGNED_TEXT = re.compile(r"""(?<!\w)(\w+)["']?\]?\s*(?::[\w |]+=|[=:,])\s*[rbf]?["'][^"'\s]{4}""")
 # Shorter text is too common to be replaced wherever it occurs.
 _SHORTEST = 4
 
@@ -33,6 +35,11 @@ _placeholders: dict[str, str] = {}
 def looks_secret(name: str) -> bool:
     words = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name).lower()
     return bool(_SECRET_NAME.search(words)) and not _NOT_SECRET_NAME.search(words)
+
+
+def holds_secret(source: str) -> bool:
+    """Whether Python source seems to have a password or a key written into it."""
+    return bool(_PASSWORD_IN_ADDRESS.search(source)) or any(map(looks_secret, _ASSIGNED_TEXT.findall(source)))
 
 
 def with_variables(text: str, key: str | None = None) -> str:

@@ -10,6 +10,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from sb3_a2c_variants.common.extras import missing_extra
 from sb3_a2c_variants.common.secrets import scrubbed
 from sb3_a2c_variants.study.errors import StudyError, WorkerLostError
 from sb3_a2c_variants.study.folder import write_file
@@ -19,7 +20,7 @@ from sb3_a2c_variants.study.spec.run_setup import Setup
 try:
     import ray
 except ImportError as error:
-    raise StudyError('--ray needs the extra of that name: pip install "sb3-a2c-variants[ray]".') from error
+    raise missing_extra("ray", "--ray") from error
 
 MAX_AT_ONCE = 512  # Each run in flight holds a thread and an open lock file here.
 _LOST = (

@@ -13,6 +13,7 @@ from sb3_a2c_variants.study.errors import StudyError
 from sb3_a2c_variants.study.folder import identity, read_json, write_json
 from sb3_a2c_variants.study.run import models, training
 from sb3_a2c_variants.study.run.inputs import changed
+from sb3_a2c_variants.study.run.keeping import write_setup
 from sb3_a2c_variants.study.run.recorder import Point, Recorder
 from sb3_a2c_variants.study.run.user_code import start_afresh
 from sb3_a2c_variants.study.run.watch import watch
@@ -58,7 +59,7 @@ def train(
     out.mkdir(parents=True, exist_ok=True)
     try:
         with FileLock(out / ".lock", blocking=False):
-            _claim(out, described | {"seed": seed}, resume)
+            _claim(out, setup, described | {"seed": seed}, resume)
             if (out / "run.json").exists() and (out / "model.zip").exists():
                 record = read_json(out / "run.json")
                 if stale := changed(setup, record.get("inputs", {}).items()):
@@ -97,11 +98,11 @@ def _save(model: Any, setup: Setup, folder: Path) -> None:
         model.save(file)
 
 
-def _claim(out: Path, described: dict[str, Any], resume: bool) -> None:
+def _claim(out: Path, setup: Setup, described: dict[str, Any], resume: bool) -> None:
     """Nothing that is already in the folder is overwritten, or continued under other settings."""
     begun = any(out.glob("checkpoints/*.zip")) or any((out / name).exists() for name in ("model.zip", "run.json"))
     if not begun:
-        return write_json(out / "setup.json", described)
+        return write_setup(out, setup, described)
     if not resume or not (out / "setup.json").exists():
         raise StudyError(f"{out} already holds a run. Go on with it by --resume, or choose another --out.")
     before, now = (_flat(each) for each in (read_json(out / "setup.json"), described))

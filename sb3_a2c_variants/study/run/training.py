@@ -10,14 +10,16 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from stable_baselines3.common.callbacks import BaseCallback
 
 from sb3_a2c_variants.checkpoint import AutoCheckpoint, latest_checkpoint
 from sb3_a2c_variants.common.secrets import scrubbed
 from sb3_a2c_variants.study.errors import StudyError
 from sb3_a2c_variants.study.run import models
-from sb3_a2c_variants.study.run.evaluation import Actor, evaluation_env, measure
-from sb3_a2c_variants.study.run.faults import FiniteCheck, is_divergence
+from sb3_a2c_variants.study.run.episodes import Actor
+from sb3_a2c_variants.study.run.evaluation import evaluation_env, measure
+from sb3_a2c_variants.study.run.faults import FiniteCheck, is_divergence, refuse_not_finite
 from sb3_a2c_variants.study.run.inputs import changed
 from sb3_a2c_variants.study.run.progress import note_steps
 from sb3_a2c_variants.study.run.provenance import Provenance, provenance
@@ -45,7 +47,9 @@ def check(setup: Setup, results: Path | None = None) -> dict[str, Any]:
     try:
         with watched(setup, results):
             with models.closing(models.build_model(setup, 0)) as model, closing(evaluation_env(setup, 0)) as env:
-                env.step(Actor(model, env, setup, max_calls=1).predict(env.reset())[0])
+                refuse_not_finite("observation", observations := env.reset())
+                actor = Actor(model, model.get_vec_normalize_env(), deterministic=False)
+                env.step(actor.act(env, observations, np.ones(env.num_envs, bool)).actions)
                 measure(model, env, setup)
             found = provenance(setup)
         found["versions"]["device"] = model.device.type
@@ -54,7 +58,7 @@ def check(setup: Setup, results: Path | None = None) -> dict[str, Any]:
     except Exception as error:
         # The cause stays out of the traceback if it holds a secret.
         has_secret = scrubbed(text := "".join(traceback.format_exception(error))) != text
-        raise StudyError(scrubbed(str(_with_its_line(error, setup)))) from (None if has_secret else error)
+        raise StudyError(scrubbed(str(with_its_line(error, setup)))) from (None if has_secret else error)
 
 
 def run(setup: Setup, seed: int, expected: Provenance, scratch: Path | None) -> dict[str, Any]:
@@ -148,7 +152,7 @@ def _warm_up(setup: Setup) -> None:
             model.learn(1)  # A fault here is for the run itself to meet and record.
 
 
-def _with_its_line(error: Exception, setup: Setup) -> StudyError:
+def with_its_line(error: Exception, setup: Setup) -> StudyError:
     """The error with the line of the user's code that raised it, or else that of the setting that it names."""
     if isinstance(error, StudyError):
         return error

@@ -226,7 +226,7 @@ def test_batched_environments_are_seeded_and_limited(home, vectorize):
 
 
 def test_an_endless_evaluation_is_an_error(home, monkeypatch):
-    monkeypatch.setattr("sb3_a2c_variants.study.run.evaluation.MAX_EPISODE_STEPS", 50)
+    monkeypatch.setattr("sb3_a2c_variants.study.run.episodes.MAX_EPISODE_STEPS", 50)
     results = run_here(tiny_study(home, base={"env_kwargs": {"length": -1}}, seeds=1), home)
     assert "Set max_episode_steps" in results.runs["error"][0]
 

@@ -1,0 +1,18 @@
+"""One run: train it, and open, score or film it afterwards."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from sb3_a2c_variants.runs.saved import SavedRun, open_run
+
+__all__ = ["SavedRun", "open_run"]
+
+# Imported on first use, so that each command waits only for the libraries that it needs.
+_HOMES = {"SavedRun": "saved", "open_run": "saved"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)

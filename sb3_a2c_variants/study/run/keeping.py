@@ -1,0 +1,78 @@
+"""A run's own folder, which holds all that it takes to use its model again. ``train`` and studies write the same.
+
+setup.json                      the settings and versions, and where the user's files were
+model.zip                       the last model
+best_model.zip, best.json       the model of the best evaluation, and that evaluation
+vecnormalize.pkl, best_...pkl   for stock, whose model files lack the statistics
+code/                           a copy of the user's Python files
+"""
+
+import math
+import os
+import pickle
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from sb3_a2c_variants.common.secrets import holds_secret
+from sb3_a2c_variants.common.system import replacing
+from sb3_a2c_variants.study.folder import read_json, write_file, write_json
+from sb3_a2c_variants.study.spec.run_setup import Setup
+
+LAST, BEST, BEST_POINT, CODE = "model.zip", "best_model.zip", "best.json", "code"
+
+
+def statistics_of(model_file: Path) -> Path:
+    """Where stock's ``VecNormalize`` is saved."""
+    return model_file.with_name("best_vecnormalize.pkl" if model_file.name == BEST else "vecnormalize.pkl")
+
+
+def save_model(model: Any, setup: Setup, path: Path) -> None:
+    """The model comes last, so that it is never there without its statistics."""
+    if setup.is_stock and (normalizer := model.get_vec_normalize_env()):
+        write_file(statistics_of(path), pickle.dumps(normalizer))
+    with replacing(path) as file:
+        model.save(file, exclude=["run_progress"])
+
+
+class BestModel:
+    """Keeps the model of the best evaluation so far. Of equal ones, the later has learnt more."""
+
+    def __init__(self, setup: Setup, folder: Path) -> None:
+        self._setup, self._folder = setup, folder
+        self._score = read_json(folder / BEST_POINT)["score"] if (folder / BEST_POINT).exists() else -math.inf
+
+    def offer(self, model: Any, point: dict[str, float]) -> None:
+        if point["score"] >= self._score or point["steps"] == 0:  # At step 0, what is there is another attempt's.
+            self._score = point["score"]
+            save_model(model, self._setup, self._folder / BEST)
+            write_json(self._folder / BEST_POINT, {"steps": point["steps"], "score": point["score"]})
+
+
+def write_setup(folder: Path, setup: Setup, described: dict[str, Any]) -> None:
+    """:param described: The run's identity and seed."""
+    places = {
+        "root": str(setup.root),
+        "root_from_here": os.path.relpath(setup.root, folder.resolve()),
+        "working_directory": os.path.relpath(Path.cwd(), setup.root),
+    }
+    for name, content in code_to_keep(setup).items():
+        write_file(folder / CODE / name, content)
+    write_json(folder / "setup.json", described | places | {"number_keys": list(_number_keys(setup.settings))})
+
+
+def code_to_keep(setup: Setup) -> dict[str, bytes]:
+    """People pass results folders around, so a file that seems to hold a password stays out."""
+    return {
+        name: content
+        for name, content in setup.files.items()
+        if not name.startswith("../") and not holds_secret(content.decode(errors="replace"))
+    }
+
+
+def _number_keys(value: Any, *path: str | int) -> Iterator[list[str | int]]:
+    """The way to each key that the environment gets as a number. JSON's keys are all text."""
+    for key, item in value.items() if isinstance(value, dict) else enumerate(value) if isinstance(value, list) else ():
+        yield from _number_keys(item, *path, key)
+        if getattr(key, "number", None) is not None:
+            yield [*path, key]
