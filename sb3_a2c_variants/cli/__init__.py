@@ -17,10 +17,11 @@ from sb3_a2c_variants import __version__
 from sb3_a2c_variants.common.errors import SettingsError
 from sb3_a2c_variants.common.secrets import scrubbed
 
-COMMANDS = ("train", "ablate", "report")
+COMMANDS = ("train", "evaluate", "record", "ablate", "report")
 
 EXAMPLES = """examples:
-  a2c-variants train CartPole-v1 --n-envs 8 --bootstrap-steps 3
+  a2c-variants train CartPole-v1 --preset auto --out my-run
+  a2c-variants evaluate my-run
   a2c-variants ablate demo --out results
   a2c-variants report results"""
 
@@ -31,10 +32,12 @@ def main(arguments: Sequence[str] | None = None) -> int:
     arguments = sys.argv[1:] if arguments is None else list(arguments)
     options, rest = parser.parse_known_args(arguments)
     options.settings = rest
-    if rest and not options.takes_settings:
+    if rest and not options.settings_follow:
         parser.error(f"unrecognized arguments: {' '.join(rest)}")
-    if rest and arguments[1] != options.env:
-        parser.error(f"the environment comes first: a2c-variants {arguments[0]} ENV --steps 1e5")
+    if rest and arguments[1].startswith("-"):  # Argparse could have taken a setting's value for it.
+        parser.error(
+            f"{options.settings_follow} comes first: a2c-variants {arguments[0]} {options.settings_follow} ..."
+        )
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # A variant's name may be beyond the terminal's encoding.
     logging.basicConfig(format="%(message)s")
@@ -63,6 +66,6 @@ def _parser() -> argparse.ArgumentParser:
         subparser = subparsers.add_parser(
             name, help=command.__doc__, description=command.__doc__, epilog=command.EPILOG, **style
         )
-        subparser.set_defaults(run=command.run, takes_settings=False)
+        subparser.set_defaults(run=command.run, settings_follow=None)
         command.configure(subparser)
     return parser

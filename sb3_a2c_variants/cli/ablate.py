@@ -36,11 +36,12 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--ray", metavar="ADDRESS", help="run on this Ray cluster")
     add("--seeds", metavar="N", help="in place of all the study's: a count, or a list such as [100, 101]")
     add("--steps", metavar="N", help="in place of the study's, for every environment and variant")
+    add("--keep-models", metavar="WHICH", help="in place of the study's: true, false, or best for that one too")
     add("--retry-failed", action="store_true", help="also repeat the runs that failed")
 
 
 def run(options: argparse.Namespace) -> int:
-    given = {name: text for name in ("seeds", "steps") if (text := getattr(options, name)) is not None}
+    given = {name: text for name in ("seeds", "steps", "keep_models") if (text := getattr(options, name)) is not None}
     study = Study.load(options.study, **{name: read_value(text, f"--{name}") for name, text in given.items()})
     out = options.out or Path("results", Path(options.study).stem)
     try:

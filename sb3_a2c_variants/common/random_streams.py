@@ -1,6 +1,8 @@
 """A process's global random generators, from which environments, dropout and custom policies draw."""
 
 import random
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -22,3 +24,13 @@ def restore(streams: dict[str, Any], device: th.device | None = None) -> None:
     th.set_rng_state(th.from_numpy(streams["torch"]))
     if streams["cuda"] is not None and device and device.type == "cuda":
         th.cuda.set_rng_state(th.from_numpy(streams["cuda"]), device)
+
+
+@contextmanager
+def kept(device: th.device | None = None) -> Iterator[None]:
+    """Put the generators back when the block ends."""
+    streams = capture(device)
+    try:
+        yield
+    finally:
+        restore(streams, device)

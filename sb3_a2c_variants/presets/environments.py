@@ -89,6 +89,13 @@ def env_spec(env: str | Callable[..., gym.Env], root: Path) -> EnvSpec:
     return gym.spec(name)
 
 
+def takes_argument(env: str, root: Path, name: str) -> bool:
+    """Whether the environment's constructor accepts that keyword."""
+    creator: Any = env_spec(env, root).entry_point
+    parameters = inspect.signature(load_env_creator(creator) if isinstance(creator, str) else creator).parameters
+    return name in parameters or any(each.kind is each.VAR_KEYWORD for each in parameters.values())
+
+
 def _checked_spec(env: str | Callable[..., gym.Env], settings: Settings, root: Path, *also: str) -> EnvSpec:
     spec = env_spec(env, root)
     creator = spec.vector_entry_point if also and spec.vector_entry_point else spec.entry_point

@@ -13,6 +13,8 @@ import gymnasium as gym
 import numpy as np
 from stable_baselines3.common.vec_env import VecEnv
 
+from sb3_a2c_variants.common.secrets import looks_secret
+
 #: The numbers of each observation wrapper of one environment, outermost first.
 Statistics = list[dict[str, Any]]
 # A plain wrapper holds all kinds of numbers, so it counts only if it has an attribute with such a name.
@@ -62,6 +64,8 @@ def _numbers(attributes: dict[str, Any], depth: int = 3) -> dict[str, Any]:
     """Copies of the numbers and arrays among the attributes, and in the small objects and mappings among them."""
     found: dict[str, Any] = {}
     for name, value in attributes.items():
+        if looks_secret(str(name)):  # The numbers go into the model's file.
+            continue
         if isinstance(value, Number | np.ndarray) or (
             isinstance(value, list) and all(isinstance(item, Number | np.ndarray) for item in value)
         ):

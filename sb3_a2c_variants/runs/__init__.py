@@ -4,12 +4,24 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from sb3_a2c_variants.runs.filming import record
     from sb3_a2c_variants.runs.saved import SavedRun, open_run
+    from sb3_a2c_variants.runs.scoring import Score, evaluate
+    from sb3_a2c_variants.runs.summary import report
+    from sb3_a2c_variants.runs.training import train
 
-__all__ = ["SavedRun", "open_run"]
+__all__ = ["SavedRun", "Score", "evaluate", "open_run", "record", "report", "train"]
 
 # Imported on first use, so that each command waits only for the libraries that it needs.
-_HOMES = {"SavedRun": "saved", "open_run": "saved"}
+_HOMES = {
+    "SavedRun": "saved",
+    "Score": "scoring",
+    "evaluate": "scoring",
+    "open_run": "saved",
+    "record": "filming",
+    "report": "summary",
+    "train": "training",
+}
 
 
 def __getattr__(name: str) -> Any:

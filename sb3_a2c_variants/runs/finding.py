@@ -10,11 +10,12 @@ from typing import Any
 from sb3_a2c_variants.checkpoint import latest_checkpoint
 from sb3_a2c_variants.common.errors import Key, SettingsError
 from sb3_a2c_variants.presets.settings import Settings
-from sb3_a2c_variants.study.folder import read_json, run_path
+from sb3_a2c_variants.study.folder import BEST, LAST, read_json, run_folder
 from sb3_a2c_variants.study.run.inputs import digest_of
-from sb3_a2c_variants.study.run.keeping import BEST, CODE, LAST
+from sb3_a2c_variants.study.spec.sources import CODE
 
 _MAX_LISTED = 12
+_TO_KEEP = "Run the study again into a new folder, with `keep_models: true`."
 
 logger = logging.getLogger(__name__)
 
@@ -99,11 +100,11 @@ def _why_none(path: Path) -> str:
     if (path / LAST).is_file():
         return f"{path} holds no best model. `train` keeps one, and so does a study with `keep_models: best`."
     if (path / BEST).is_file():
-        return f"the run in {path} has not finished. For its best model so far, add --best."
+        return f"the run in {path} did not reach its end. For its best model until then, add --best."
     if (record := Path(f"{path}.json")).is_file() and path.name.startswith("seed-"):
         if (status := read_json(record)["status"]) != "done":
             return f"the run {path} {status}, so it has no model."
-        return f"the run {path} holds no model: its study kept none. Run that again, with `keep_models: true`."
+        return f"the run {path} holds no model: its study kept none. {_TO_KEEP}"
     if runs := sorted(path.glob(f"*/{LAST}")):
         return f"{path} is not one run. Name one, such as {runs[0].parent}."
     if path.is_dir():
@@ -114,13 +115,13 @@ def _why_none(path: Path) -> str:
 def _about_study(folder: Path) -> str:
     listed = list(_first_runs(folder))
     if not listed:
-        return f"the study in {folder} holds no models. To keep them, run it again with `keep_models: true`."
+        return f"the study in {folder} holds no models. {_TO_KEEP}"
     more = [f"and more: see {folder / 'tables' / 'models.csv'}"] if len(listed) > _MAX_LISTED else []
     return "\n  ".join([f"{folder} is a study. Name one of its runs, such as:", *listed[:_MAX_LISTED], *more])
 
 
 def _first_runs(folder: Path) -> Iterator[str]:
     for cell in read_json(folder / "study.json")["cells"]:
-        runs = (run_path(folder, cell["runs"], seed).with_suffix("") for seed in cell["seeds"])
+        runs = (run_folder(folder, cell["runs"], seed) for seed in cell["seeds"])
         if run := next((run for run in runs if (run / LAST).is_file()), None):
             yield f"{run}  ({cell['variant']} on {cell['env']})"

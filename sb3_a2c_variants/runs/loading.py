@@ -32,8 +32,11 @@ def load_model(file: Path) -> tuple[Any, VecNormalize | None]:
         raise SettingsError(f"cannot load {file}: {error}") from error
 
     normalizer = model.get_vec_normalize_env()
-    if normalizer is None and not archive.ours and archive.data.get("_last_original_obs") is not None:
-        if not (statistics := statistics_of(file)).is_file():
+    statistics = statistics_of(file)
+    # Stock's file tells of a VecNormalize only once training has begun.
+    was_normalized = archive.data.get("_last_original_obs") is not None if model.num_timesteps else statistics.is_file()
+    if not archive.ours and was_normalized:
+        if not statistics.is_file():
             raise SettingsError(f"{file} was trained under VecNormalize. Put that wrapper's file at {statistics}.")
         normalizer = made_usable(pickle.loads(statistics.read_bytes()))
     if normalizer is not None and "inner_normalizer" in vars(normalizer):

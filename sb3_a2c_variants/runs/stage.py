@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterator
 from contextlib import chdir, closing, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -46,7 +46,7 @@ class Stage:
 
     def import_code(self) -> None:
         """A model's file names the classes of the user's policy by their module alone."""
-        with self._entered(), self._naming_faults():
+        with self.in_use(), self._naming_faults():
             for home, _ in map(split, references(self.settings)):
                 if home.endswith(".py"):
                     import_home(home, self.setup.root)
@@ -54,13 +54,18 @@ class Stage:
     @contextmanager
     def environments(self, count: int, seed: int, **changes: Any) -> Iterator[VecEnv]:
         changes = {"n_envs": count, "vectorize": in_one_process(self.settings)} | changes
-        with self._entered():
+        with self.in_use():
             with self._naming_faults():
                 env = build_envs(self.setup, seed, **changes)
             with closing(env):
                 yield env
 
-    def _entered(self) -> chdir[Path]:
+    def without(self, *names: str) -> "Stage":
+        settings = {key: value for key, value in self.settings.items() if key not in names}
+        return replace(self, setup=replace(self.setup, settings=settings))
+
+    def in_use(self) -> chdir[Path]:
+        """Within the block, imports give this run's files, and relative paths mean what they did in training."""
         if self.setup.files:
             activate(self.setup)
         return chdir(self.directory)

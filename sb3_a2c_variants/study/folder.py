@@ -4,6 +4,7 @@ study.json                     the latest study run here: its variants, seeds an
 earlier/study-<hash>.json      each study.json that another has replaced
 runs/<env>-<hash>/setup.json   settings, package versions and source digests; the hash is of these
 runs/<env>-<hash>/seed-0.json  one run: status, error, learning curve, and the digests of the files that it read
+runs/<env>-<hash>/seed-0/      its checkpoints, and once it is done its model (see run/keeping.py)
 """
 
 import hashlib
@@ -18,6 +19,8 @@ from sb3_a2c_variants.study.errors import StudyError
 from sb3_a2c_variants.study.spec.settings import stored
 
 FORMAT = 1
+
+LAST, BEST = "model.zip", "best_model.zip"
 
 CURVE_COLUMNS = ("steps", "seconds", "updates", "score")
 # The curve's name for a logged quantity, and the sign that it is logged with.
@@ -80,3 +83,7 @@ def _digest(content: dict[str, Any]) -> str:
 
 def run_path(out: Path, key: str, seed: int) -> Path:
     return out / "runs" / key / f"seed-{seed}.json"
+
+
+def run_folder(out: Path, key: str, seed: int) -> Path:
+    return run_path(out, key, seed).with_suffix("")

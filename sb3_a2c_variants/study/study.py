@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from sb3_a2c_variants.common.documents import read_file
-from sb3_a2c_variants.common.rules import NONE, instance_of, key_in, refuse_unknown_keys, suggestion
+from sb3_a2c_variants.common.rules import NONE, Rule, instance_of, key_in, refuse_unknown_keys, suggestion
 from sb3_a2c_variants.presets.settings import RUN_RULES
 from sb3_a2c_variants.study.errors import StudyError
 from sb3_a2c_variants.study.spec.cells import expand, without
@@ -18,6 +18,10 @@ if TYPE_CHECKING:
 
 BUNDLED = Path(__file__).parent / "bundled"
 _LAYERS = ("envs", "steps", "seeds", "base", "variants", "grid", "eval")
+_KEEP_MODELS = Rule(
+    "true (each run's last model), false, or best (that one too)",
+    lambda value: value is None or isinstance(value, bool) or value == "best",  # YAML's `none` is None.
+)
 
 
 @dataclass
@@ -37,6 +41,7 @@ class Study:
     :param name: The report's heading.
     :param description: The text under that heading.
     :param root: The folder that ``./my_env.py`` and ``./preset.yaml`` are relative to.
+    :param keep_models: ``True`` keeps each run's last model, ``"best"`` its best too, and ``False`` none.
     """
 
     envs: str | Sequence[Any] | Mapping[str, Any]
@@ -50,6 +55,7 @@ class Study:
     name: str = "Study"
     description: str = ""
     root: str | Path = "."
+    keep_models: bool | str | None = True
     _keys: Sequence[str] = field(default=(), repr=False)
 
     @classmethod
@@ -80,6 +86,7 @@ class Study:
     def __post_init__(self) -> None:
         for name in ("name", "description"):
             (instance_of(str, "text") | NONE).require(key_in(self._keys, name), getattr(self, name))
+        _KEEP_MODELS.require(key_in(self._keys, "keep_models"), self.keep_models)
         document = {key_in(self._keys, name): plain(getattr(self, name), name) for name in _LAYERS}
         self.cells = expand(document, Path(self.root).resolve())
         self.baseline_name = self._baseline_among(list(dict.fromkeys(cell.variant for cell in self.cells)))
@@ -105,7 +112,8 @@ class Study:
         from sb3_a2c_variants.study.run.runner import run_study
 
         heading = {"name": self.name or "Study", "description": self.description or "", "baseline": self.baseline_name}
-        return Results(out, run_study(heading, self.cells, Path(out), jobs, ray, retry_failed, progress))
+        index = run_study(heading, self.cells, Path(out), jobs, ray, retry_failed, progress, self.keep_models)
+        return Results(out, index)
 
     def _baseline_among(self, names: list[str]) -> str:
         if self.baseline in (None, ""):

@@ -10,7 +10,7 @@ from stable_baselines3 import A2C
 
 from sb3_a2c_variants import A2CVariant
 from sb3_a2c_variants.cli import main
-from sb3_a2c_variants.cli.train import parse_settings
+from sb3_a2c_variants.cli.options import parse_settings
 from tests.study.conftest import USER_CODE, wait_for
 
 TRAIN = ["train", "CartPole-v1", "--steps", "1e2", "--eval.every=50", "--eval.episodes", "2", "--normalize"]

@@ -10,7 +10,7 @@ import pandas as pd
 
 from sb3_a2c_variants.common.secrets import scrubbed
 from sb3_a2c_variants.study.errors import StudyError
-from sb3_a2c_variants.study.folder import BUILT_IN_COLUMNS, CURVE_COLUMNS, read_json, run_path
+from sb3_a2c_variants.study.folder import BUILT_IN_COLUMNS, CURVE_COLUMNS, LAST, read_json, run_folder, run_path
 from sb3_a2c_variants.study.report import statistics
 from sb3_a2c_variants.study.report.curves import Curve, aligned, area, scored_curves
 from sb3_a2c_variants.study.report.differences import differences
@@ -24,7 +24,9 @@ class Analysis:
     def __init__(self, folder: str | Path, index: dict[str, Any] | None = None) -> None:
         self.folder = Path(folder)
         if index is None and not (self.folder / "study.json").is_file():
-            raise StudyError(f"{folder} holds no study.json. Give the folder that was the --out of `ablate`.")
+            raise StudyError(
+                f"{folder} holds no study.json. Give the folder that was the --out of `ablate` or `train`."
+            )
         self.index = index or read_json(self.folder / "study.json")
         self.baseline: str = self.index["baseline"]
         self.cells = {(entry["env"], entry["variant"]): self._cell(entry) for entry in self.index["cells"]}
@@ -74,6 +76,17 @@ class Analysis:
         ]
         columns = dict.fromkeys(["env", "variant", "seed", *CURVE_COLUMNS, *(name for row in rows for name in row)])
         return pd.DataFrame(rows, columns=list(columns))
+
+    @cached_property
+    def models(self) -> pd.DataFrame:
+        """A row for each run whose model was kept, with the ``folder`` to evaluate, record or export."""
+        rows = [
+            (env, variant, seed, str(run_folder(self.folder, cell["runs"], seed)))
+            for (env, variant), cell in self.cells.items()
+            for seed in cell["seeds"]
+            if (run_folder(self.folder, cell["runs"], seed) / LAST).is_file()
+        ]
+        return pd.DataFrame(rows, columns=["env", "variant", "seed", "folder"])
 
     @cached_property
     def measures(self) -> list[str]:

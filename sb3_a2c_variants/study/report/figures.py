@@ -88,7 +88,7 @@ def learning_curves(results: Analysis, x: str) -> Figure:
                 panel.fill_between(positions, low, high, color=style["color"], alpha=0.12, linewidth=0)
                 for curve in curves if len(curves) < statistics.MIN_SEEDS else ():
                     panel.plot(curve[x], curve["score"], color=style["color"], alpha=0.35, linewidth=0.6)
-        _label(panel, env, x, "Score")
+        label(panel, env, x, "Score")
     add_legend(figure, styles)
     return figure
 
@@ -110,7 +110,7 @@ def diagnostics(results: Analysis, quantities: dict[str, str]) -> Figure:
             panel.set_yscale("log")
             panel.yaxis.set_major_formatter("{x:g}")
             panel.minorticks_off()
-        _label(panel, env, "steps", quantities[quantity])
+        label(panel, env, "steps", quantities[quantity])
     add_legend(figure, styles)
     return figure
 
@@ -168,7 +168,7 @@ def _point_and_bar(panel: Axes, estimates: Any, name: str, row: float, **style: 
     panel.plot(estimates[name], row, "o", markersize=5, **style)
 
 
-def _label(panel: Axes, title: str, x: str, y: str) -> None:
+def label(panel: Axes, title: str, x: str, y: str) -> None:
     panel.set(title=title, xlabel=AXIS_NAMES[x], ylabel=y)
     panel.set_xlim(left=0)
     panel.xaxis.set_major_locator(MaxNLocator(6))

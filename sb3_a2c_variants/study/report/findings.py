@@ -1,6 +1,7 @@
 """What a study found, and how far it can be trusted, in plain sentences."""
 
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 from sb3_a2c_variants.study.report.analysis import Analysis
 from sb3_a2c_variants.study.report.statistics import MIN_SEEDS
@@ -58,10 +59,11 @@ def cautions(results: Analysis) -> Iterator[str]:
 
 
 def evaluation(results: Analysis) -> str:
-    ways = {
-        (settings["episodes"], "greedy" if settings["deterministic"] else "sampled"): None
-        for settings in (cell["settings"]["eval"] for cell in results.cells.values())
-    }
+    return scoring([cell["settings"]["eval"] for cell in results.cells.values()])
+
+
+def scoring(evaluations: Sequence[dict[str, Any]]) -> str:
+    ways = {(each["episodes"], "greedy" if each["deterministic"] else "sampled"): None for each in evaluations}
     described = " or ".join(f"{episodes} separate episodes with {actions} actions" for episodes, actions in ways)
     return f"A score is the mean raw return of {described}."
 

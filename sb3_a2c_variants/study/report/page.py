@@ -19,7 +19,7 @@ from sb3_a2c_variants.study.report.differences import flatten
 from sb3_a2c_variants.study.report.grid_figures import grid_figures
 from sb3_a2c_variants.study.spec.settings import show
 
-_DIAGNOSTICS = {"entropy": "Policy entropy (nats)", "value_loss": "Value error (mean squared)"}
+DIAGNOSTICS = {"entropy": "Policy entropy (nats)", "value_loss": "Value error (mean squared)"}
 
 
 def write_report(results: Analysis) -> Path:
@@ -37,6 +37,7 @@ def write_report(results: Analysis) -> Path:
         "time-to-score": results.time_to_score(),
         "runs": results.runs,
         "curves": results.curves,
+        "models": results.models,
     }
     files: dict[str, str | bytes] = {
         f"tables/{name}.csv": tables.as_csv(table) for name, table in data.items() if len(table)
@@ -71,7 +72,7 @@ def _figures(results: Analysis) -> Iterator[tuple[str, str, Figure]]:
     yield "curves-by-time", "Learning curves by wall time", figures.learning_curves(results, "seconds")
     for number, (title, figure) in enumerate(grid_figures(results), start=1):
         yield f"grid-{number}-{slug(title)}", title, figure
-    yield "diagnostics", "Entropy and value error", figures.diagnostics(results, _DIAGNOSTICS)
+    yield "diagnostics", "Entropy and value error", figures.diagnostics(results, DIAGNOSTICS)
     if measures := {
         name: name.replace("_", " ") for name in results.curves if name in ("staleness", *results.measures)
     }:
@@ -85,7 +86,7 @@ def _drawn(figure: Figure, kind: str, **metadata: None) -> bytes:
     return drawing.getvalue()
 
 
-def _page(results: Analysis, shown: dict[str, Any], images: dict[str, Any]) -> str:
+def template(name: str) -> jinja2.Template:
     pages = jinja2.Environment(
         loader=jinja2.PackageLoader(__package__, "."),
         autoescape=True,
@@ -93,8 +94,13 @@ def _page(results: Analysis, shown: dict[str, Any], images: dict[str, Any]) -> s
         trim_blocks=True,
         lstrip_blocks=True,
     )
+    return pages.get_template(name)
+
+
+def _page(results: Analysis, shown: dict[str, Any], images: dict[str, Any]) -> str:
     cells = results.cells.values()
-    return pages.get_template("page.html.jinja").render(
+    return template("page.html.jinja").render(
+        title=results.index["name"],
         results=results,
         tables=shown,
         images=images,

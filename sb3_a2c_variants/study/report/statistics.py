@@ -24,6 +24,15 @@ class Estimate(NamedTuple):
     high: Any = np.nan
 
 
+def mean_interval(values: Sequence[float] | np.ndarray) -> Estimate:
+    """The mean of one model's episodes, with Student's interval."""
+    mean, count = float(np.mean(values)), len(values)
+    if count < MIN_SEEDS:
+        return Estimate(mean)
+    reach = float(stats.t.ppf((1 + CONFIDENCE) / 2, count - 1) * np.std(values, ddof=1) / np.sqrt(count))
+    return Estimate(mean, mean - reach, mean + reach)
+
+
 def iqm(*strata: np.ndarray, axis: int = -1) -> Any:
     """The interquartile mean: the mean of the middle half of all runs."""
     return stats.trim_mean(np.concatenate(strata, axis=axis), 0.25, axis=axis)

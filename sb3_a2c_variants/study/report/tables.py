@@ -2,6 +2,7 @@
 
 import math
 import textwrap
+from collections.abc import Sequence
 from typing import Any
 
 import pandas as pd
@@ -21,16 +22,20 @@ _LATEX = str.maketrans(
 def number(value: float, digits: int | None = None) -> str:
     if not math.isfinite(value):
         return "never" if value == math.inf else ""
-    return f"{value:z,.{_digits(value) if digits is None else digits}f}"
+    return f"{value:z,.{digits_for(value) if digits is None else digits}f}"
 
 
-def _digits(value: float) -> int:
+def digits_for(value: float) -> int:
     """Decimals for three significant figures, and every figure before the point."""
     return min(6, max(0, 2 - math.floor(math.log10(abs(value))))) if value and math.isfinite(value) else 0
 
 
 def interval(row: Any, name: str, digits: int) -> str:
-    value, low, high = (number(row[name + part], digits) for part in ("", "_low", "_high"))
+    return with_interval([row[name + part] for part in ("", "_low", "_high")], digits)
+
+
+def with_interval(estimate: Sequence[float], digits: int) -> str:
+    value, low, high = (number(each, digits) for each in estimate)
     return f"{value} [{low}, {high}]" if low else value
 
 
@@ -41,7 +46,7 @@ def scope_name(scope: str) -> str:
 def scores(results: Analysis) -> pd.DataFrame:
     rows = []
     for scope, summary in results.summary.groupby("env", sort=False):
-        digits = 2 if scope == POOLED else _digits(summary[list(METRICS)].abs().max(axis=None))
+        digits = 2 if scope == POOLED else digits_for(summary[list(METRICS)].abs().max(axis=None))
         for row in summary.to_dict("records"):
             trouble = ", ".join(f"{row[status]} {status}" for status in STATUSES[1:] if row[status])
             runs = sum(row[status] for status in STATUSES)
@@ -63,7 +68,7 @@ def measures(results: Analysis) -> pd.DataFrame:
     last = curves.groupby(["env", "variant", "seed"], sort=False)[results.measures].last().astype(float)
     table = last.groupby(["env", "variant"], sort=False).agg(_iqm_of_known).dropna(how="all")
     for name in table:
-        digits = _digits(table[name].abs().max() or 0.1)
+        digits = digits_for(table[name].abs().max() or 0.1)
         table[name] = [number(value, digits) for value in table[name]]
     table = table.rename(columns=lambda name: name.replace("_", " ")).rename_axis(["Environment", "Variant"])
     return table.reset_index(allow_duplicates=True)

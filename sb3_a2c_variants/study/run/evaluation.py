@@ -1,15 +1,14 @@
 """Score a model on separate episodes, leaving its training exactly as it would have been."""
 
 import math
-import random
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from typing import Any
 
 import numpy as np
-import torch
 from stable_baselines3.common.vec_env import VecEnv
 
+from sb3_a2c_variants.common import random_streams
 from sb3_a2c_variants.common.references import resolve, split
 from sb3_a2c_variants.common.rules import key_in
 from sb3_a2c_variants.presets.settings import Settings
@@ -73,12 +72,9 @@ def measure(model: Any, env: VecEnv, setup: Setup) -> dict[str, float]:
 @contextmanager
 def training_untouched(model: Any) -> Iterator[None]:
     """Put back the global generators, and gSDE's noise, which lives in the action distribution."""
-    python_state, numpy_state = random.getstate(), np.random.get_state()
     distribution = dict(vars(model.policy.action_dist))
-    with torch.random.fork_rng(devices=[model.device] if model.device.type == "cuda" else []):
+    with random_streams.kept(model.device):
         try:
             yield
         finally:
             vars(model.policy.action_dist).update(distribution)
-            random.setstate(python_state)
-            np.random.set_state(numpy_state)

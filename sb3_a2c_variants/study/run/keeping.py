@@ -10,16 +10,17 @@ code/                           a copy of the user's Python files
 import math
 import os
 import pickle
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
 
 from sb3_a2c_variants.common.secrets import holds_secret
 from sb3_a2c_variants.common.system import replacing
-from sb3_a2c_variants.study.folder import read_json, write_file, write_json
+from sb3_a2c_variants.study.folder import BEST, LAST, read_json, write_file, write_json
 from sb3_a2c_variants.study.spec.run_setup import Setup
+from sb3_a2c_variants.study.spec.sources import CODE
 
-LAST, BEST, BEST_POINT, CODE = "model.zip", "best_model.zip", "best.json", "code"
+BEST_POINT = "best.json"
 
 
 def statistics_of(model_file: Path) -> Path:
@@ -35,18 +36,26 @@ def save_model(model: Any, setup: Setup, path: Path) -> None:
         model.save(file, exclude=["run_progress"])
 
 
-class BestModel:
-    """Keeps the model of the best evaluation so far. Of equal ones, the later has learnt more."""
+class Keeper:
+    """Saves a run's models as it goes.
 
-    def __init__(self, setup: Setup, folder: Path) -> None:
-        self._setup, self._folder = setup, folder
-        self._score = read_json(folder / BEST_POINT)["score"] if (folder / BEST_POINT).exists() else -math.inf
+    :param keep: ``LAST``, ``BEST``, both or neither.
+    """
 
-    def offer(self, model: Any, point: dict[str, float]) -> None:
-        if point["score"] >= self._score or point["steps"] == 0:  # At step 0, what is there is another attempt's.
-            self._score = point["score"]
+    def __init__(self, setup: Setup, folder: Path, keep: Collection[str]) -> None:
+        self._setup, self._folder, self._keep = setup, folder, keep
+        self._best = read_json(folder / BEST_POINT)["score"] if (folder / BEST_POINT).exists() else -math.inf
+
+    def after_evaluation(self, model: Any, point: dict[str, float]) -> None:
+        # Of equal models, the later has learnt more. At step 0, what is there is another attempt's.
+        if BEST in self._keep and (point["score"] >= self._best or point["steps"] == 0):
+            self._best = point["score"]
             save_model(model, self._setup, self._folder / BEST)
             write_json(self._folder / BEST_POINT, {"steps": point["steps"], "score": point["score"]})
+
+    def after_training(self, model: Any) -> None:
+        if LAST in self._keep:
+            save_model(model, self._setup, self._folder / LAST)
 
 
 def write_setup(folder: Path, setup: Setup, described: dict[str, Any]) -> None:

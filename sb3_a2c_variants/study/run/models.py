@@ -106,6 +106,8 @@ def _arguments(setup: Setup, given: Settings) -> Settings:
 def _remedy(key: str, defaults: Settings) -> str:
     if key in ("seed", "seeds"):
         return "A study gives every variant the same seeds: set `seeds` at the top, or for an environment."
+    if key == "keep_models":
+        return "That is a key of the whole study: put it at the top of the file."
     for other in ("A2CVariant", "A3C", "PPO"):
         if key in argument_defaults(other):
             return f"It belongs to {other}: set it only in the variants of that algorithm."

@@ -35,11 +35,14 @@ class Recorder(BaseCallback):
     What it has recorded is kept in the model, as ``run_progress``, so that a checkpoint holds both or neither.
     """
 
-    def __init__(self, setup: Setup, seed: int, on_point: Callable[[Point], None]) -> None:
+    def __init__(
+        self, setup: Setup, seed: int, on_point: Callable[[Point], None], on_start: Callable[[], None] = lambda: None
+    ) -> None:
         super().__init__()
         self.setup = setup
         self.seed = seed
         self.on_point = on_point
+        self.on_start = on_start
         self.stop_score = stop_score(setup)
         self.steps = setup.settings["steps"]
         self.progress: dict[str, Any] = {"points": [], "seconds": 0.0, "updates": 0, "reached": False, "logged": {}}
@@ -61,8 +64,12 @@ class Recorder(BaseCallback):
         self.init_callback(model)
         self.has_begun = True
         self.progress = vars(model).setdefault("run_progress", self.progress)
-        if not self.progress["points"]:
+        # A run's last checkpoint comes before its last evaluation, so a run that is extended makes that one again.
+        is_extended = self.progress.get("steps", math.inf) <= model.num_timesteps < self.steps
+        self.progress["steps"] = self.steps
+        if not self.progress["points"] or (is_extended and not self.progress["reached"]):
             self._add_point()
+        self.on_start()
         self._clock = time.perf_counter()
         if model.num_timesteps < self.steps and not self.progress["reached"]:
             callback = CallbackList([self, *callbacks]) if callbacks else self

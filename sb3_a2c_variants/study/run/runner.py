@@ -1,8 +1,10 @@
 """Make the runs that a results folder lacks, sharing them with any other command on that folder."""
 
 import logging
+import os
 import shutil
 import time
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import ExitStack, closing, suppress
@@ -17,8 +19,10 @@ from sb3_a2c_variants.common.secrets import blank_out_secrets
 from sb3_a2c_variants.common.system import usable_cores
 from sb3_a2c_variants.presets.settings import count
 from sb3_a2c_variants.study.errors import StudyError, WorkerLostError
-from sb3_a2c_variants.study.folder import identity, read_json, run_path, write_index, write_json
+from sb3_a2c_variants.study.folder import identity, read_json, run_path, write_file, write_index, write_json
+from sb3_a2c_variants.study.run.disk import announce_space, models_to_keep
 from sb3_a2c_variants.study.run.inputs import Inputs, changed, changed_midway, disagreements
+from sb3_a2c_variants.study.run.keeping import write_setup
 from sb3_a2c_variants.study.run.progress import Progress
 from sb3_a2c_variants.study.run.user_code import start_afresh
 from sb3_a2c_variants.study.run.workers import Processes, ThisProcess, Workers
@@ -38,6 +42,7 @@ class _Run:
     seed: int
     provenance: dict[str, Any]
     path: Path
+    keep: tuple[str, ...]
 
     @property
     def scratch(self) -> Path:
@@ -52,6 +57,7 @@ def run_study(
     ray: str | None,
     retry_failed: bool,
     progress: bool,
+    keep_models: bool | str | None,
 ) -> dict[str, Any]:
     """Return the study's index, as written to study.json. ``heading`` is its name, description and baseline."""
     if (out / "study.json").exists():
@@ -62,11 +68,12 @@ def run_study(
         out.mkdir(parents=True, exist_ok=True)
         check = partial(_check, workers=workers, out=out)
         checked = {id(cell): facts for cell, facts in _in_parallel(check, cells, workers)}
-        index, runs = _plan(cells, [checked[id(cell)] for cell in cells], out)
+        index, runs = _plan(cells, [checked[id(cell)] for cell in cells], out, keep_models)
         write_index(out, heading | index)
         inputs = _set_aside(runs, workers, retry_failed)
         missing = [run for run in runs if not run.path.exists()]
         logger.info(_tally(out, runs, missing))
+        announce_space(_space_for(missing, workers, out), out)
         with closing(Progress({run.scratch: run.setup.settings["steps"] for run in missing}, progress)) as bar:
             _make_all(missing, inputs, workers, bar)
     return heading | index
@@ -92,7 +99,9 @@ def _check(cell: Cell, workers: Workers, out: Path) -> dict[str, Any]:
         raise StudyError(f"{error} (variant {cell.variant!r} on {cell.env})") from error
 
 
-def _plan(cells: list[Cell], checked: list[dict[str, Any]], out: Path) -> tuple[dict[str, Any], list[_Run]]:
+def _plan(
+    cells: list[Cell], checked: list[dict[str, Any]], out: Path, keep_models: bool | str | None
+) -> tuple[dict[str, Any], list[_Run]]:
     entries, runs, defaults = [], {}, {}
     env_order = list(dict.fromkeys(cell.env for cell in cells))
     for cell, facts in zip(cells, checked, strict=True):
@@ -103,8 +112,9 @@ def _plan(cells: list[Cell], checked: list[dict[str, Any]], out: Path) -> tuple[
         defaults[settings["algorithm"]] = facts["defaults"]
         names = {name: getattr(cell, name) for name in ("variant", "env", "family", "point", "seeds")}
         entries.append(names | {"runs": key, "stop_at": facts["stop_at"], "score_range": settings.get("score_range")})
+        keep = models_to_keep(cell, keep_models)
         for seed in cell.seeds:
-            run = _Run(cell.setup, seed, facts["provenance"], run_path(out, key, seed))
+            run = _Run(cell.setup, seed, facts["provenance"], run_path(out, key, seed), keep)
             runs[run.path] = (env_order.index(cell.env), cell.setup.cores, seed), run
     # Variants take turns, so that a slow spell of the machine, or a kill, hits them alike.
     ordered = [run for _, run in sorted(runs.values(), key=lambda entry: entry[0])]
@@ -127,7 +137,10 @@ def _set_aside(runs: list[_Run], workers: Workers, retry_failed: bool) -> Inputs
         reason = "stale" if inputs & stale else "failed" if retry_failed and status == "failed" else None
         if reason:
             with suppress(FileNotFoundError):
-                path.rename(path.with_name(f"{reason}-{time.time_ns()}-{path.name}"))
+                aside = path.with_name(f"{reason}-{time.time_ns()}-{path.name}")
+                if reason == "stale" and (path.with_suffix("") / "setup.json").exists():  # Its models.
+                    os.renames(path.with_suffix(""), path.with_name("earlier") / aside.stem)
+                path.rename(aside)
     return dict(recorded - stale)
 
 
@@ -135,6 +148,20 @@ def _tally(out: Path, runs: list[_Run], missing: list[_Run]) -> str:
     others = len(set(out.glob("runs/*/seed-*.json")) - {run.path for run in runs})
     kept = f" {others} others there have other settings, seeds or versions: kept, but not used." if others else ""
     return f"{len(runs)} runs, {len(runs) - len(missing)} of them already in {out}.{kept}"
+
+
+def _space_for(runs: list[_Run], workers: Workers, out: Path) -> int:
+    """The bytes that the runs' models and copies of code will take."""
+
+    def of_one(run: _Run) -> int:
+        with suppress(WorkerLostError):  # That is for the run itself to meet and record.
+            size = workers.call("model_bytes", run.setup, (out / "runs").resolve(), device=run.setup.device)
+            return len(run.keep) * size + sum(map(len, run.setup.files.values()))
+        return 0
+
+    counts = Counter(run.path.parent for run in runs if run.keep)
+    samples = list({run.path.parent: run for run in runs if run.keep}.values())
+    return sum(size * counts[run.path.parent] for run, size in _in_parallel(of_one, samples, workers))
 
 
 def _make_all(runs: list[_Run], inputs: Inputs, workers: Workers, bar: Progress) -> None:
@@ -162,16 +189,28 @@ def _make(run: _Run, workers: Workers, bar: Progress) -> dict[str, Any] | None:
             if run.path.exists():
                 return read_json(run.path)
             record = _record(run, workers)
+            for name, content in record.pop("files", {}).items():
+                write_file(run.scratch / name, content)
+            if has_models := any((run.scratch / name).exists() for name in run.keep):
+                described = identity(run.setup.settings, run.provenance)[1]
+                write_setup(run.scratch, run.setup, described | {"seed": run.seed})
             write_json(run.path, {"seed": run.seed, **record})
             if record["status"] != "failed":  # --retry-failed goes on from the checkpoints.
-                shutil.rmtree(run.scratch, ignore_errors=True)
+                _clear_scratch(run.scratch, has_models)
             return record
     except Timeout:
         return None
 
 
+def _clear_scratch(folder: Path, has_models: bool) -> None:
+    if not has_models:
+        return shutil.rmtree(folder, ignore_errors=True)
+    for path in (folder / "steps", *folder.glob("checkpoint_*"), *folder.glob(".*.partial")):
+        path.unlink(missing_ok=True)
+
+
 def _record(run: _Run, workers: Workers) -> dict[str, Any]:
-    arguments = (run.setup, run.seed, run.provenance, run.scratch.resolve() if workers.shares_disk else None)
+    arguments = (run.setup, run.seed, run.provenance, run.scratch.resolve() if workers.shares_disk else None, run.keep)
     for _ in range(2):  # One death may be the machine's fault.
         try:
             return workers.call("run", *arguments, cores=run.setup.cores, device=run.provenance["versions"]["device"])

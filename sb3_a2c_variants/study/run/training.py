@@ -1,10 +1,12 @@
 """Check a setup, and make one run of it. These are the calls that a worker process answers."""
 
+import io
 import platform
 import re
 import shutil
+import tempfile
 import traceback
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import closing, contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
@@ -21,9 +23,10 @@ from sb3_a2c_variants.study.run.episodes import Actor
 from sb3_a2c_variants.study.run.evaluation import evaluation_env, measure
 from sb3_a2c_variants.study.run.faults import FiniteCheck, is_divergence, refuse_not_finite
 from sb3_a2c_variants.study.run.inputs import changed
+from sb3_a2c_variants.study.run.keeping import Keeper
 from sb3_a2c_variants.study.run.progress import note_steps
 from sb3_a2c_variants.study.run.provenance import Provenance, provenance
-from sb3_a2c_variants.study.run.recorder import Recorder, stop_score
+from sb3_a2c_variants.study.run.recorder import Point, Recorder, stop_score
 from sb3_a2c_variants.study.run.user_code import activate
 from sb3_a2c_variants.study.run.watch import watch
 from sb3_a2c_variants.study.spec.run_setup import Setup
@@ -31,7 +34,7 @@ from sb3_a2c_variants.study.spec.settings import stored
 
 CHECKPOINT_MINUTES = 5.0
 
-_warm: set[str] = set()
+_warm: dict[str, int] = {}
 
 
 class StaleCheckpointError(Exception):
@@ -61,20 +64,41 @@ def check(setup: Setup, results: Path | None = None) -> dict[str, Any]:
         raise StudyError(scrubbed(str(with_its_line(error, setup)))) from (None if has_secret else error)
 
 
-def run(setup: Setup, seed: int, expected: Provenance, scratch: Path | None) -> dict[str, Any]:
+def model_bytes(setup: Setup, results: Path | None = None) -> int:
+    """About the size of a trained model's file, in which the optimizer's state may be the larger part."""
+    with watched(setup, results):
+        if not setup.is_stock:
+            return _warm_up(setup)
+        with models.closing(models.build_model(setup, 0)) as model:  # A rollout of PPO's would take long.
+            moments = 1 if "alpha" in model.policy.optimizer.defaults else 2
+            return _saved_size(model) + moments * sum(weights.nbytes for weights in model.policy.parameters())
+
+
+def run(
+    setup: Setup, seed: int, expected: Provenance, scratch: Path | None, keep: Collection[str] = ()
+) -> dict[str, Any]:
     """The record of one run. A fault in the run is part of the record. One that makes it the wrong run is raised.
 
     :param expected: What :func:`check` found.
-    :param scratch: A folder for checkpoints and progress, if the results folder can be reached from here.
+    :param scratch: The run's folder, if it can be reached from here. If not, the record has its files as ``files``.
+    :param keep: The names of the models to keep.
     """
+    if scratch is not None:
+        return _run(setup, seed, expected, scratch, Keeper(setup, scratch, keep))
+    with tempfile.TemporaryDirectory() as name:
+        record = _run(setup, seed, expected, None, Keeper(setup, Path(name), keep))
+        return record | {"files": {path.name: path.read_bytes() for path in Path(name).iterdir()}}
+
+
+def _run(setup: Setup, seed: int, expected: Provenance, scratch: Path | None, keeper: Keeper) -> dict[str, Any]:
     with watched(setup, scratch and scratch.parents[1]):
         _refuse_other_code(provenance(setup), expected)
         try:
-            record = _record(setup, seed, expected["versions"]["device"], scratch)
+            record = _record(setup, seed, expected["versions"]["device"], scratch, keeper)
         except StaleCheckpointError:
             assert scratch is not None
             shutil.rmtree(scratch)
-            record = _record(setup, seed, expected["versions"]["device"], scratch)
+            record = _record(setup, seed, expected["versions"]["device"], scratch, keeper)
         try:
             watch.refuse_mixed_versions()
         except StudyError:
@@ -116,10 +140,15 @@ def trained(recorder: Recorder, device: str, checkpoints: Path | None, every_min
         yield model
 
 
-def _record(setup: Setup, seed: int, device: str, scratch: Path | None) -> dict[str, Any]:
-    recorder = Recorder(setup, seed, lambda point: note_steps(scratch, int(point["steps"])))
+def _record(setup: Setup, seed: int, device: str, scratch: Path | None, keeper: Keeper) -> dict[str, Any]:
+    def on_point(point: Point) -> None:
+        note_steps(scratch, int(point["steps"]))
+        keeper.after_evaluation(recorder.model, point)
+
+    recorder = Recorder(setup, seed, on_point)
     try:
-        with trained(recorder, device, scratch, CHECKPOINT_MINUTES):
+        with trained(recorder, device, scratch, CHECKPOINT_MINUTES) as model:
+            keeper.after_training(model)
             return {"status": "done", "curve": recorder.curve}
     except StaleCheckpointError:
         raise
@@ -141,15 +170,24 @@ def _refuse_other_code(found: Provenance, expected: Provenance) -> None:
         raise StudyError(f"the study's runs would not all have the same code: found {listed}.")
 
 
-def _warm_up(setup: Setup) -> None:
-    """Compile or load the kernels on a model that is thrown away, so that no run's clock includes it."""
-    if repr(setup.settings) not in _warm:
-        _warm.add(repr(setup.settings))
+def _warm_up(setup: Setup) -> int:
+    """Compile or load the kernels on a model that is thrown away, so that no run's clock includes it.
+
+    :return: The size of that model's file.
+    """
+    if (name := repr(setup.settings)) not in _warm:
+        _warm[name] = 0
         # Without logs, and without A3C's processes, which would not outlive this model.
         left_out = ("verbose", "tensorboard_log", "backend")
         quiet = replace(setup, settings={key: value for key, value in setup.settings.items() if key not in left_out})
         with suppress(Exception), models.closing(models.build_model(quiet, 0)) as model:
-            model.learn(1)  # A fault here is for the run itself to meet and record.
+            _warm[name] = _saved_size(model.learn(1))  # A fault here is for the run itself to meet and record.
+    return _warm[name]
+
+
+def _saved_size(model: Any) -> int:
+    model.save(file := io.BytesIO())
+    return len(file.getvalue())
 
 
 def with_its_line(error: Exception, setup: Setup) -> StudyError:

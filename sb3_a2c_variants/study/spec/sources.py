@@ -10,6 +10,9 @@ from pathlib import Path
 from sb3_a2c_variants.common.references import split
 from sb3_a2c_variants.study.errors import StudyError
 
+#: In a run's folder, the copy of these files.
+CODE = "code"
+
 
 def local_files(references: Iterable[str], root: Path) -> dict[str, bytes]:
     """The content of each file, by its path from ``root``."""
@@ -37,7 +40,13 @@ def _files_of(module: str, folder: Path) -> Iterator[tuple[Path, Path]]:
     top = module.partition(".")[0]
     if top.isidentifier() and top != __name__.partition(".")[0]:
         paths = [folder / f"{top}.py", *(folder / top).rglob("*.py")]
-        yield from ((path, folder) for path in paths if path.is_file())
+        yield from ((path, folder) for path in paths if path.is_file() and not _is_runs_copy(path, folder))
+
+
+def _is_runs_copy(path: Path, folder: Path) -> bool:
+    """A run's folder may have the name of one of the user's modules, as with ``train shop:Shop --out shop``."""
+    above = path.relative_to(folder).parents
+    return any(each.name == CODE and (folder / each.parent / "setup.json").is_file() for each in above)
 
 
 @lru_cache

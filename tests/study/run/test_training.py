@@ -246,7 +246,7 @@ def test_faults_are_recorded_and_the_study_goes_on(home):
 def test_a_long_run_goes_on_from_its_checkpoint_to_the_same_curve(home, monkeypatch):
     monkeypatch.setattr(training, "CHECKPOINT_MINUTES", 1e-9)
     faulty = {"env_kwargs": {"fault": "raise", "flag": str(home / "flag")}, "learning_rate": "lin_0.01"}
-    study = tiny_study(home, "Faulty", OURS | WEIGHTS | faulty | {"normalize": True}, seeds=1)
+    study = tiny_study(home, "Faulty", OURS | WEIGHTS | faulty | {"normalize": True}, seeds=1, keep_models=False)
     whole = study.run(home / "whole", jobs=0, progress=False).curves
     (home / "flag").touch()
     assert list(run_here(study, home).runs["status"]) == ["failed"]

@@ -1,0 +1,115 @@
+import json
+import shutil
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from PIL import Image
+
+from sb3_a2c_variants import A2CVariant
+from sb3_a2c_variants.cli import main
+from sb3_a2c_variants.runs import evaluate
+from sb3_a2c_variants.study import StudyError
+from tests.runs.conftest import quick
+
+
+def curve_of(run):
+    return json.loads(Path(run, "run.json").read_text())["curve"] | {"seconds": None}
+
+
+def weights_of(path):
+    return A2CVariant.load(path).policy.state_dict()
+
+
+def test_the_best_model_is_that_of_the_best_evaluation():
+    settings = {"learning_rate": 0.05, "seed": 0, "gamma": 0, "eval": {"episodes": 3, "every": 10}}
+    curve = curve_of(run := quick(steps=100, **settings))
+    _, steps = max(zip(curve["score"], curve["steps"], strict=True))
+    assert 0 < steps < 100
+    shorter = quick(out="shorter", steps=steps, **settings)
+    torch.testing.assert_close(weights_of(run / "best_model.zip"), weights_of(shorter / "model.zip"), rtol=0, atol=0)
+
+
+def test_an_extended_run_is_the_run_that_was_longer_from_the_start():
+    whole = quick(out="whole", steps=80, n_envs=2)
+    quick(steps=40, n_envs=2)
+    run = quick(steps=80, n_envs=2, resume=True)
+    assert curve_of(run) == curve_of(whole) and curve_of(run)["steps"] == [0, 20, 40, 60, 80]
+    for name in ("model.zip", "best_model.zip"):
+        torch.testing.assert_close(weights_of(run / name), weights_of(whole / name), rtol=0, atol=0)
+    with pytest.raises(StudyError, match="steps was 80"):
+        quick(steps=40, n_envs=2, resume=True)
+
+
+def test_an_extension_stretches_a_schedule(capsys):
+    Path("rate.py").write_text("def rate(model, env):\n    return model.policy.optimizer.param_groups[0]['lr']")
+    words = ["train", "./shop.py:Shop", "--learning-rate", "lin_0.01", "--measures", "[./rate.py:rate]", "--resume"]
+    for steps in ("20", "100"):
+        assert main([*words, "--eval.episodes", "1", "--out", "run", "--steps", steps]) == 0
+    assert "Extending 20 steps to 100" in capsys.readouterr().out
+    rates = dict(zip(curve_of("run")["steps"], curve_of("run")["rate"], strict=True))
+    assert [rates[steps] for steps in (10, 20, 25, 50, 100)] == pytest.approx([0.005, 0, 0.0075, 0.005, 0])
+
+
+def test_an_extension_that_fails_can_be_resumed():
+    faulty = {"env": "./my_env.py:Faulty", "env_kwargs": {"fault": "raise", "flag": "flag"}, "resume": True}
+    quick(steps=20, **faulty)
+    Path("flag").touch()
+    with pytest.raises(RuntimeError, match="broke"):
+        quick(steps=60, **faulty)
+    Path("flag").unlink()
+    assert curve_of(quick(steps=60, **faulty))["steps"] == [0, 20, 40, 60]
+
+
+def test_the_folder_may_have_the_name_of_the_environments_module():
+    quick("shop:Shop", out="shop")
+    assert curve_of(quick("shop:Shop", out="shop", steps=60, resume=True))["steps"][-1] == 60
+
+
+def test_a_run_without_its_checkpoints_is_not_trained_again_from_nothing():
+    saved = (quick() / "model.zip").read_bytes()
+    shutil.rmtree("run/checkpoints")
+    with pytest.raises(StudyError, match="cannot be extended"):
+        quick(steps=80, resume=True)
+    assert (quick(resume=True) / "model.zip").read_bytes() == saved
+
+
+def test_starting_again_does_not_lose_the_best_model_of_a_run_that_died():
+    faulty = {"env": "./my_env.py:Faulty", "algorithm": "A2C", "learning_rate": 0.1}
+    with pytest.raises(RuntimeError, match="broke"):
+        quick(env_kwargs={"fault": "raise"}, **faulty)
+    before = evaluate("run", best=True, episodes=2).returns
+    quick(seed=1, **faulty)
+    assert evaluate("run/attempt-1", best=True, episodes=2).returns == before
+
+
+@pytest.mark.parametrize(("log", "folder"), [(None, "run/tensorboard"), ("logs", "logs/run-eval")])
+def test_scores_go_to_tensorboard(log, folder):
+    events = pytest.importorskip("tensorboard.backend.event_processing.event_accumulator")
+    curve = curve_of(quick(tensorboard_log=log))
+    scalars = events.EventAccumulator(folder).Reload().Scalars("eval/mean_reward")
+    assert [each.step for each in scalars] == curve["steps"]
+    assert [each.value for each in scalars] == pytest.approx(curve["score"])
+    quick(tensorboard_log=log, resume=True)  # Its own logs are not inputs that have changed.
+
+
+@pytest.mark.parametrize("is_terminal", [False, True])
+def test_a_terminal_gets_a_bar_and_a_log_gets_lines(capsys, monkeypatch, is_terminal):
+    monkeypatch.setattr(sys.stdout, "isatty", lambda: is_terminal)
+    score = curve_of(quick(progress=True))["score"][-1]
+    printed = capsys.readouterr().out
+    assert ("\r100%" in printed and f"40 steps, score {score:.5g} [" in printed and " left]" in printed) == is_terminal
+    assert printed.count("\nstep ") == (0 if is_terminal else 2) and ("\r" in printed) == is_terminal
+
+
+def test_it_ends_with_a_curve_and_report_takes_the_folder(capsys):
+    scores = curve_of(quick(progress=True, env_kwargs={"bonus": {"<b>": 1}}))["score"]
+    assert f"Best score: {max(scores):.5g}" in capsys.readouterr().out
+    with Image.open("run/curve.png") as picture:
+        assert len(picture.getcolors(10**6)) > 10
+    Path("run/report.html").unlink()
+    assert main(["report", "run"]) == 0
+    assert capsys.readouterr().out.splitlines()[-1] == f"Report: {Path('run/report.html').resolve()}"
+    page = Path("run/report.html").read_text()
+    assert f"Last score: {scores[-1]:.5g}" in page and "bonus.&lt;b&gt;" in page
