@@ -90,6 +90,7 @@ def test_the_statistics_stay_frozen():
     assert run.play(3) == run.play(3) and run.normalizer.obs_rms.mean.tolist() == before
 
 
+@pytest.mark.filterwarnings("ignore:.*share an object")
 def test_a_folder_that_the_release_trained_opens_and_has_a_curve(project):
     run = shutil.copytree(DATA / "train", project / "old")
     shutil.copy(run / "my_env.py", project)

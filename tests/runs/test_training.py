@@ -11,6 +11,7 @@ from sb3_a2c_variants import A2CVariant
 from sb3_a2c_variants.cli import main
 from sb3_a2c_variants.runs import evaluate
 from sb3_a2c_variants.study import StudyError
+from sb3_a2c_variants.study.run import recorder
 from tests.runs.conftest import quick
 
 
@@ -22,12 +23,10 @@ def weights_of(path):
     return A2CVariant.load(path).policy.state_dict()
 
 
-def test_the_best_model_is_that_of_the_best_evaluation():
-    settings = {"learning_rate": 0.05, "seed": 0, "gamma": 0, "eval": {"episodes": 3, "every": 10}}
-    curve = curve_of(run := quick(steps=100, **settings))
-    _, steps = max(zip(curve["score"], curve["steps"], strict=True))
-    assert 0 < steps < 100
-    shorter = quick(out="shorter", steps=steps, **settings)
+def test_the_best_model_is_the_latest_with_the_best_score(monkeypatch):
+    scores = {0: 1.0, 20: 3.0, 40: 2.0, 60: 3.0, 80: 2.5, 100: 0.0}
+    monkeypatch.setattr(recorder, "evaluate", lambda model, *_: {"score": scores[model.num_timesteps]})
+    run, shorter = quick(steps=100), quick(out="shorter", steps=60)
     torch.testing.assert_close(weights_of(run / "best_model.zip"), weights_of(shorter / "model.zip"), rtol=0, atol=0)
 
 
