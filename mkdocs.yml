@@ -11,6 +11,7 @@ nav:
       - how-to/auto.md
       - how-to/presets.md
       - how-to/environments.md
+      - how-to/compiled-environments.md
       - how-to/a3c.md
       - how-to/long-runs.md
       - how-to/studies.md

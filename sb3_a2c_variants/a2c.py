@@ -13,6 +13,8 @@ from stable_baselines3 import A2C
 from stable_baselines3.common.base_class import maybe_make_env
 from stable_baselines3.common.buffers import RolloutBuffer
 from stable_baselines3.common.callbacks import BaseCallback, EvalCallback
+from stable_baselines3.common.env_util import is_wrapped
+from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 from stable_baselines3.common.policies import ActorCriticPolicy, BasePolicy
 from stable_baselines3.common.type_aliases import MaybeCallback
@@ -26,7 +28,8 @@ from sb3_a2c_variants.common.spaces import refuse_unsupported
 from sb3_a2c_variants.compat.sb3 import Forwarded, start_counting
 from sb3_a2c_variants.engines import EngineSelector
 from sb3_a2c_variants.engines.noise import Noise
-from sb3_a2c_variants.envs import VectorEnvAdapter, is_vector_env
+from sb3_a2c_variants.envs import CompiledVecEnv, VectorEnvAdapter, is_vector_env
+from sb3_a2c_variants.envs.compiled.ports import is_compilable
 from sb3_a2c_variants.envs.statistics import with_statistics
 from sb3_a2c_variants.persistence import evaluations, loading, run, saving
 from sb3_a2c_variants.persistence.archive import Archive, PathOrFile, atomic_file
@@ -366,6 +369,8 @@ class A2CVariant(OnPolicyAlgorithm):
         """An environment, a ``VectorEnv`` or a ``VecEnv`` as the ``VecEnv`` that a model would train on."""
         env = VectorEnvAdapter(env) if is_vector_env(env) else env
         refuse_unsupported(env.observation_space, env.action_space)
+        if is_compilable(env) and not is_wrapped(env, Monitor):  # A Monitor that the user holds must see each step.
+            env = CompiledVecEnv([lambda: env])
         return OnPolicyAlgorithm._wrap_env(env, verbose, monitor_wrapper)  # noqa: SLF001
 
     _wrap_env = wrap_env

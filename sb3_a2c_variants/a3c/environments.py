@@ -30,7 +30,8 @@ from stable_baselines3.common.vec_env import (
 
 from sb3_a2c_variants.a2c import A2CVariant
 from sb3_a2c_variants.a3c.copies import portable_envs, share_episode_files
-from sb3_a2c_variants.envs import is_vector_env
+from sb3_a2c_variants.envs import CompiledVecEnv, is_vector_env
+from sb3_a2c_variants.envs.compiled.ports import is_compilable
 from sb3_a2c_variants.envs.statistics import normalizers
 
 Wrapper = Callable[[VecEnv], VecEnv]
@@ -169,17 +170,21 @@ def _from_functions(functions: Sequence[Callable[[], Any]]) -> VecEnv:
         raise ValueError(
             "A function that returns a VecEnv needs a worker to itself. Set n_workers to the list's length."
         )
+    if all(is_compilable(env) and not is_wrapped(env, Monitor) for env in made):
+        return A2CVariant.wrap_env(_joined(made.copy, CompiledVecEnv))
     return A2CVariant.wrap_env(_joined([env if is_wrapped(env, Monitor) else Monitor(env) for env in made].copy))
 
 
 def _parts(base: Any, n_workers: int, in_processes: bool) -> Shares:
     """Threads step the user's own environments; processes get copies."""
     slices = _slices(base.num_envs, n_workers)
-    if _is_plain(base, DummyVecEnv) and in_processes:
-        makers: list[Any] = [partial(_joined, portable_envs(base.envs[share])) for share in slices]
+    kind = CompiledVecEnv if isinstance(base, CompiledVecEnv) else DummyVecEnv
+    if _is_plain(base, kind) and in_processes:
+        makers: list[Any] = [partial(_joined, portable_envs(base.envs[share]), kind) for share in slices]
         return Shares(makers, fingerprint=_pickled(makers), originals=list(base.envs))
-    if _is_plain(base, DummyVecEnv):
-        return Shares([partial(_joined, base.envs[share].copy) for share in slices], True, [*map(id, base.envs)])
+    if _is_plain(base, kind):
+        makers = [partial(_joined, base.envs[share].copy, kind) for share in slices]
+        return Shares(makers, True, [*map(id, base.envs)])
     if _is_plain(base, SubprocVecEnv) and not in_processes:
         return Shares([partial(_some_processes, base, share) for share in slices], True)
     if n_workers == 1 and not in_processes:
@@ -201,9 +206,9 @@ def _slices(total: int, n_workers: int) -> list[slice]:
     return [slice(indices[0], indices[-1] + 1) for indices in np.array_split(range(total), n_workers)]
 
 
-def _joined(get_envs: Callable[[], list[gym.Env]]) -> VecEnv:
+def _joined(get_envs: Callable[[], list[gym.Env]], kind: type[DummyVecEnv] = DummyVecEnv) -> VecEnv:
     envs = get_envs()
-    return DummyVecEnv([partial(envs.__getitem__, index) for index in range(len(envs))])
+    return kind([partial(envs.__getitem__, index) for index in range(len(envs))])
 
 
 def _some_processes(base: SubprocVecEnv, share: slice) -> VecEnv:

@@ -16,6 +16,7 @@ from sb3_a2c_variants.a3c.messages import Call
 from sb3_a2c_variants.a3c.pool import WorkerPool
 from sb3_a2c_variants.a3c.recording import Unavailable
 from sb3_a2c_variants.common.spaces import concatenate
+from sb3_a2c_variants.envs import CompiledVecEnv
 from sb3_a2c_variants.envs.layers import layers
 
 
@@ -93,6 +94,7 @@ class PoolEnv(VecEnv):
 # The workers step parts or copies of these, and never the caller's object. So these attributes of it would be stale.
 STEPPED_ELSEWHERE: dict[type, tuple[str, ...]] = {
     DummyVecEnv: ("buf_obs", "buf_rews", "buf_dones", "buf_infos", "actions", "reset_infos"),
+    CompiledVecEnv: ("reset_infos",),
     SubprocVecEnv: ("reset_infos",),
     PoolEnv: ("reset_infos",),
     VecNormalize: ("returns",),

@@ -38,6 +38,7 @@ from sb3_a2c_variants.common.threads import limited_threads
 from sb3_a2c_variants.compat.vec_env import awaits_a_seed
 from sb3_a2c_variants.engines import EngineSelector
 from sb3_a2c_variants.engines.noise import Noise
+from sb3_a2c_variants.envs import CompiledVecEnv
 from sb3_a2c_variants.envs.layers import layers
 from sb3_a2c_variants.training.building import make_buffer
 from sb3_a2c_variants.training.collector import Collector, Phase
@@ -115,6 +116,8 @@ class Worker:
             case Edit():
                 for index, changes in message.envs.items():
                     edits.apply(self._base.envs[index], changes)  # type: ignore[attr-defined]
+                if message.envs and isinstance(self._base, CompiledVecEnv):
+                    self._base.refresh()
                 if message.policy:
                     edits.apply(self._learner.engines.policy, message.policy)
             case Call():

@@ -31,25 +31,28 @@ _compiler: Any = partial(numba.njit, fastmath={"reassoc", "contract", "nsz"}, er
 
 def _digest_of_kernel_sources() -> str:
     sources = (path.read_bytes() for path in sorted(Path(__file__).parents[1].rglob("*.py")))
-    return hashlib.sha256(b"".join(source for source in sources if b"kernels import" in source)).hexdigest()[:12]
+    compiled = (source for source in sources if b"kernels import" in source or b"numba.extending" in source)
+    return hashlib.sha256(b"".join(compiled)).hexdigest()[:12]
 
 
 _DIGEST = _digest_of_kernel_sources()
 
 
 @cache
-def _announce_compiling() -> None:
-    print("sb3-a2c-variants: compiling for this kind of policy (some seconds, only once)", file=sys.stderr)
+def _announce_compiling(subject: str) -> None:
+    print(f"sb3-a2c-variants: compiling {subject} (some seconds, only once)", file=sys.stderr)
 
 
-def kernel(function: Function, allocates: bool = True, holds_gil: bool = True) -> Function:
+def kernel(
+    function: Function, allocates: bool = True, holds_gil: bool = True, subject: str = "for this kind of policy"
+) -> Function:
     """Compile ``function`` on its first call, once for an installation."""
     if not COMPILES:
         return function
     # Cache files are named after the function. Numba's own key would miss an edit to a callee in another file.
     function.__qualname__ += f"_{_DIGEST}"
     dispatcher = _compiler(nogil=not holds_gil, **undocumented_options(allocates, called_from_python=True))(function)
-    cache_on_disk(dispatcher, on_miss=_announce_compiling)
+    cache_on_disk(dispatcher, on_miss=partial(_announce_compiling, subject))
     return dispatcher
 
 

@@ -19,6 +19,7 @@ from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecEnv
 
 from sb3_a2c_variants.common.spaces import parts
 from sb3_a2c_variants.envs.checks import storable_part
+from sb3_a2c_variants.envs.compiled import CompiledVecEnv
 from sb3_a2c_variants.envs.remote import ProcessesEnded, call_on_each, lower_shield, raise_shield
 
 
@@ -36,7 +37,7 @@ class Guards:
         if base is self._base:
             return
         self.remove()
-        if isinstance(base, DummyVecEnv):
+        if isinstance(base, DummyVecEnv) and not isinstance(base, CompiledVecEnv):
             for index, env in enumerate(base.envs):
                 _guard(env, index)
                 self._undo.append(partial(_unguard, env))

@@ -24,6 +24,7 @@ from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecEnv,
 from sb3_a2c_variants.common import random_streams
 from sb3_a2c_variants.common.secrets import hidden, revealed, scrubbed
 from sb3_a2c_variants.compat.vec_env import ASYNC_STATE
+from sb3_a2c_variants.envs.compiled import CompiledVecEnv
 from sb3_a2c_variants.envs.remote import ProcessesEnded, call_on_each, processes_under
 from sb3_a2c_variants.envs.statistics import running_statistics
 from sb3_a2c_variants.envs.vector.adapter import VectorEnvAdapter
@@ -32,6 +33,7 @@ from sb3_a2c_variants.envs.vector.adapter import VectorEnvAdapter
 NOT_SAVED: dict[Any, tuple[str, ...]] = {
     gym.Env: ("step", "reset"),
     Monitor | VecMonitor: ("results_writer", "t_start"),
+    CompiledVecEnv: ("_batch", "t_start"),
     VecEnvWrapper: ("class_attributes",),
     SubprocVecEnv: ("remotes", "work_remotes", "processes"),
     SyncVectorEnv: ("env_fns",),

@@ -17,12 +17,14 @@ from sb3_a2c_variants.common.references import import_home, resolve_class
 from sb3_a2c_variants.common.rules import key_in, refuse_unknown_keys
 from sb3_a2c_variants.common.secrets import with_variables
 from sb3_a2c_variants.common.spaces import parts
-from sb3_a2c_variants.envs import VectorEnvAdapter
+from sb3_a2c_variants.envs import CompiledEnv, CompiledVecEnv, VectorEnvAdapter
+from sb3_a2c_variants.envs.compiled.vec_env import compiled_if_possible
 from sb3_a2c_variants.presets.settings import Settings
 from sb3_a2c_variants.presets.signatures import check_arguments
 from sb3_a2c_variants.presets.wrapper_statistics import expose_statistics
 
 _ARGUMENTS_OF_MAKE = ("max_episode_steps", "disable_env_checker", "render_mode")
+VEC_ENVS: dict[Any, Any] = {"dummy": DummyVecEnv, "subprocess": SubprocVecEnv, "compiled": CompiledVecEnv}
 
 
 def make_envs(
@@ -37,10 +39,10 @@ def make_envs(
     :param seed: That of the first copy. The next has ``seed + 1``, and so on.
     :param root: The folder that a file's path is relative to.
     """
-    count, vectorize = settings.get("n_envs", 1), settings.get("vectorize", "dummy")
+    count, vectorize = settings.get("n_envs", 1), settings.get("vectorize")
     limit = {key: value for key, value in settings.items() if key == "max_episode_steps"}
     arguments = _as_data(settings.get("env_kwargs", {}) | limit)
-    if vectorize in ("gymnasium", "envpool") and settings.get("wrappers"):
+    if vectorize in ("gymnasium", "envpool", "compiled") and settings.get("wrappers"):
         message = f"wrappers act on single environments, which `vectorize: {vectorize}` has not. Use `dummy`."
         raise SettingsError(message, key_in(settings, "wrappers"))
 
@@ -56,8 +58,8 @@ def make_envs(
         envs = VectorEnvAdapter(gym.make_vec(spec, count, **arguments))
     else:
         make = partial(gym.make, _checked_spec(env, settings, root), **arguments)
-        wrap = partial(_wrapped, list(_wrappers(settings, root)))
-        kind = SubprocVecEnv if vectorize == "subprocess" else DummyVecEnv
+        wrap = partial(_wrapped, list(_wrappers(settings, root)), bool(limit))
+        kind = VEC_ENVS.get(vectorize, compiled_if_possible)
         envs = make_vec_env(make, count, seed, wrapper_class=wrap, vec_env_cls=kind)
     if isinstance(envs, VectorEnvAdapter) and seed is not None:
         envs.seed(seed)
@@ -114,7 +116,9 @@ def _wrappers(settings: Settings, root: Path) -> Iterator[Callable[[gym.Env], gy
         yield partial(kind, **_as_data(arguments))
 
 
-def _wrapped(wrappers: list[Callable[[gym.Env], gym.Env]], env: gym.Env) -> gym.Env:
+def _wrapped(wrappers: list[Callable[[gym.Env], gym.Env]], has_time_limit: bool, env: gym.Env) -> gym.Env:
+    if has_time_limit and isinstance(env.unwrapped, CompiledEnv):
+        env.unwrapped.max_episode_steps = None  # The setting replaces its own, as it does a registered one.
     for wrapper in wrappers:
         env = wrapper(env)
     return expose_statistics(env)

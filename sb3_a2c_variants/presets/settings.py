@@ -14,7 +14,7 @@ Settings = dict[str, Any]
 
 ALGORITHMS = ("A2CVariant", "A3C", "A2C", "PPO")
 STOCK_ALGORITHMS = ("A2C", "PPO")
-VECTORIZERS = ("dummy", "subprocess", "gymnasium", "envpool")
+VECTORIZERS = ("dummy", "subprocess", "gymnasium", "envpool", "compiled")
 MAX_ENVS = 8192
 
 

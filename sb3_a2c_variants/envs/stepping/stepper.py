@@ -21,9 +21,11 @@ from sb3_a2c_variants.common.overrides import overridden
 from sb3_a2c_variants.common.spaces import Observations
 from sb3_a2c_variants.compat.vec_env import SKIPPED_METHODS
 from sb3_a2c_variants.envs.checks import Checks, Locate, Step, name_broken_interface
+from sb3_a2c_variants.envs.compiled import CompiledVecEnv
 from sb3_a2c_variants.envs.guards import Guards
 from sb3_a2c_variants.envs.layers import layers
 from sb3_a2c_variants.envs.statistics import running_statistics
+from sb3_a2c_variants.envs.stepping.compiled import CompiledShortcut
 from sb3_a2c_variants.envs.stepping.dummy import DummyShortcut
 from sb3_a2c_variants.envs.stepping.frames import FrameStackShortcut, TransposeShortcut
 from sb3_a2c_variants.envs.stepping.monitor import MonitorShortcut
@@ -36,6 +38,7 @@ WRAPPER_SHORTCUTS: dict[type, Any] = {
     VecMonitor: MonitorShortcut,
     VecTransposeImage: TransposeShortcut,
 }
+SKIPPED = SKIPPED_METHODS | {CompiledVecEnv: ("step", "step_async", "step_wait", "reset", "env_method")}
 
 
 class Stepper:
@@ -50,6 +53,8 @@ class Stepper:
     def __init__(self, env: VecEnv, locate: Locate) -> None:
         self.env, self._locate = env, locate
         self._guards = Guards()
+        if isinstance(base := layers(env)[-1], CompiledVecEnv):
+            base.refresh()
         self._plan()
 
     def step(self, actions: np.ndarray) -> Step:
@@ -94,20 +99,23 @@ class Stepper:
             self._wrappers.insert(0, WRAPPER_SHORTCUTS[stock](layer))
         # The checks come first, because one NaN would spread through VecNormalize's statistics to every environment.
         checks = Checks(layer, self._locate, under_wrappers=bool(self._wrappers))
-        self._source: DummyShortcut | OwnCode
+        self._source: DummyShortcut | CompiledShortcut | OwnCode
         if isinstance(layer, DummyVecEnv) and stock is DummyVecEnv:
             self._guards.remove()
             self._source = DummyShortcut(layer, checks)
+        elif isinstance(layer, CompiledVecEnv) and stock is CompiledVecEnv:
+            self._guards.remove()
+            self._source = CompiledShortcut(layer, self._locate)
         else:
             self._guards.put_on(stack[-1])
             self._source = OwnCode(layer, checks, self._guards, is_outermost=layer is self.env)
-        self._watch(stack, skipped=stack[: len(self._wrappers) + isinstance(self._source, DummyShortcut)])
+        self._watch(stack, skipped=stack[: len(self._wrappers) + (not isinstance(self._source, OwnCode))])
 
     def _watch(self, stack: list[VecEnv], skipped: list[VecEnv]) -> None:
         """Note all that the plan rests on, as functions that read it and what they read now."""
         readers: list[Callable[[], Any]] = []
         for layer in skipped:
-            readers += [partial(attrgetter(*SKIPPED_METHODS[kind]), part) for part, kind in _skipped_objects(layer)]
+            readers += [partial(attrgetter(*SKIPPED[kind]), part) for part, kind in _skipped_objects(layer)]
         for wrapper in stack[:-1]:
             readers += [partial(getattr, wrapper, "venv"), partial(_skipped_objects, wrapper)]
         if isinstance(self._source, OwnCode):
@@ -118,7 +126,7 @@ class Stepper:
 def _stock_class(layer: VecEnv) -> type | None:
     """The SB3 class whose shortcut does all that this layer's own code would, if there is one."""
     skipped = _skipped_objects(layer)
-    if not skipped or any(overridden(part, kind, *SKIPPED_METHODS[kind]) for part, kind in skipped):
+    if not skipped or any(overridden(part, kind, *SKIPPED[kind]) for part, kind in skipped):
         return None
     return skipped[0][1]
 
@@ -129,4 +137,6 @@ def _skipped_objects(layer: VecEnv) -> list[tuple[Any, type]]:
         return [(layer, VecNormalize), *((each, RunningMeanStd) for each in running_statistics(layer).values())]
     if isinstance(layer, VecFrameStack):
         return [(layer, VecFrameStack), (layer.stacked_obs, StackedObservations)]
+    if isinstance(layer, CompiledVecEnv):
+        return [(layer, CompiledVecEnv)]
     return [(layer, kind) for kind in (DummyVecEnv, VecMonitor, VecTransposeImage) if isinstance(layer, kind)]

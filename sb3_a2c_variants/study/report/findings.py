@@ -65,7 +65,18 @@ def evaluation(results: Analysis) -> str:
 def scoring(evaluations: Sequence[dict[str, Any]]) -> str:
     ways = {(each["episodes"], "greedy" if each["deterministic"] else "sampled"): None for each in evaluations}
     described = " or ".join(f"{episodes} separate episodes with {actions} actions" for episodes, actions in ways)
-    return f"A score is the mean raw return of {described}."
+    return f"A score is the mean raw return of {described}.{_compiled(results)}"
+
+
+def _compiled(results: Analysis) -> str:
+    cells = results.cells.values()
+    compiled = [cell["variant"] for cell in cells if cell["settings"].get("vectorize") == "compiled"]
+    who = "Every run" if len(compiled) == len(cells) else _listed(list(dict.fromkeys(compiled))) if compiled else ""
+    where = " (where set)" if any(compiled.count(name) < len(results.envs) for name in compiled) else ""
+    return who and (
+        f" {who} trained and was evaluated on compiled environments{where}: for one of Gymnasium's, that is this "
+        "package's port of it."
+    )
 
 
 def _listed(names: Sequence[str]) -> str:

@@ -10,6 +10,7 @@ from sb3_contrib.common.maskable.utils import get_action_masks
 from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv, VecNormalize
 
 from sb3_a2c_variants.common.errors import Divergence
+from sb3_a2c_variants.envs import CompiledVecEnv
 from sb3_a2c_variants.presets.settings import Settings
 from sb3_a2c_variants.study.errors import StudyError
 from sb3_a2c_variants.study.run.faults import refuse_not_finite
@@ -103,7 +104,8 @@ def _one_each(
 @contextmanager
 def _resting_when_done(env: VecEnv) -> Iterator[None]:
     """Episodes differ in length, and a slow simulator should not run on while it waits for the longest."""
-    singles = env.unwrapped.envs if isinstance(env.unwrapped, DummyVecEnv) else []
+    base = env.unwrapped
+    singles = base.envs if isinstance(base, DummyVecEnv) and not isinstance(base, CompiledVecEnv) else []
     originals = list(singles)
     singles[:] = map(_OneEpisode, originals)
     try:

@@ -46,9 +46,9 @@ def envs_for(episodes: int) -> int:
     return math.ceil(episodes / math.ceil(episodes / MAX_EVALUATION_ENVS))
 
 
-def in_one_process(settings: Settings) -> str:
+def in_one_process(settings: Settings) -> str | None:
     """The ``vectorize`` of an evaluation."""
-    vectorize = settings.get("vectorize", "dummy")
+    vectorize = settings.get("vectorize")
     return "dummy" if vectorize == "subprocess" else vectorize
 
 
