@@ -36,7 +36,7 @@ def type_of(value: Any, writable: bool = False) -> Any:
         members = [type_of(each) for each in value]
         return None if None in members else types.BaseTuple.from_types(members, type(value))
     if type(value) in (np.ndarray, np.memmap) and value.dtype.isnative and value.dtype.char in "?bhilqBHILQfd":
-        layout = "C" if value.flags.c_contiguous else "A"
+        layout: Any = "C" if value.flags.c_contiguous else "A"
         return types.Array(numba.from_dtype(value.dtype), value.ndim, layout, not writable, aligned=value.flags.aligned)
     return None
 
@@ -57,7 +57,7 @@ def words_of(value: Any, kind: Any) -> list[int]:
     if isinstance(kind, types.Array):
         return [value.ctypes.data, *value.shape, *value.strides]
     if isinstance(kind, types.BaseTuple):
-        return [word for pair in zip(value, kind, strict=True) for word in words_of(*pair)]
+        return [word for pair in zip(value, _members(kind), strict=True) for word in words_of(*pair)]
     return [*struct.unpack("q", struct.pack("d", value))] if kind == types.float64 else [int(value)]
 
 
@@ -86,7 +86,7 @@ def new_object_type(name: str, attributes: dict[str, Any]) -> tuple[type, Any]:
 class _AttributeTypes(AttributeTemplate):
     key = ObjectType
 
-    def generic_resolve(self, owner: ObjectType, name: str) -> Any:
+    def generic_resolve(self, owner: ObjectType, name: str) -> Any:  # type: ignore[override]
         return owner.attributes.get(name)
 
 
@@ -98,9 +98,13 @@ def _read_attribute(context: Any, builder: Any, owner: ObjectType, address: Any,
     return _read(context, builder, owner.attributes[name], words)
 
 
+def _members(kind: Any) -> list[Any]:
+    return list(kind)
+
+
 def _count_words(kind: Any) -> int:
     if isinstance(kind, types.BaseTuple):
-        return sum(map(_count_words, kind))
+        return sum(map(_count_words, _members(kind)))
     return 1 + (len(_GENERATOR_FUNCTIONS) if kind == GENERATOR else 2 * getattr(kind, "ndim", 0))
 
 
@@ -122,7 +126,7 @@ def _read(context: Any, builder: Any, kind: Any, words: Iterator[Any]) -> Any:
         context.populate_array(array, data=data, shape=shape, strides=strides, itemsize=size, meminfo=None)
         return array._getvalue()
     if isinstance(kind, types.BaseTuple):
-        return context.make_tuple(builder, kind, [_read(context, builder, each, words) for each in kind])
+        return context.make_tuple(builder, kind, [_read(context, builder, each, words) for each in _members(kind)])
     if kind == types.float64:
         return builder.bitcast(next(words), context.get_value_type(kind))
     return context.cast(builder, next(words), types.int64, kind)
@@ -136,10 +140,7 @@ def address_for(dispatcher: Any, *arguments: Any) -> int:
     return compiled.library.get_pointer_to_function(compiled.fndesc.llvm_func_name)
 
 
-@intrinsic
-def call_at(typing_context: Any, address: Any, arguments: Any) -> Any:
-    """In compiled code, call with a tuple of arguments. Unlike a C callback's, the function's errors come through."""
-
+def _call_at(typing_context: Any, address: Any, arguments: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, given: Any) -> Any:
         convention, kinds = context.call_conv, tuple(arguments)
         function = builder.inttoptr(given[0], convention.get_function_type(types.none, kinds).as_pointer())
@@ -151,3 +152,7 @@ def call_at(typing_context: Any, address: Any, arguments: Any) -> Any:
         return context.get_dummy_value()
 
     return types.none(types.intp, arguments), generate
+
+
+call_at: Any = intrinsic(_call_at)
+"""In compiled code, ``call_at(address, arguments)``. Unlike a C callback's, the function's errors come through."""

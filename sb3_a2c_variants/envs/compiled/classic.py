@@ -1,7 +1,7 @@
 """Gymnasium's classic control tasks, from their equations."""
 
 import math
-from typing import Any
+from typing import Any, ClassVar
 
 import gymnasium as gym
 import numpy as np
@@ -103,7 +103,13 @@ class _Car(Port):
     """Moore (1990). The state is the position and the speed."""
 
     state_size = 2
-    parameters: tuple[str, ...] = ("min_position", "max_position", "max_speed", "goal_position", "goal_velocity")  # type: ignore[misc]
+    parameters: ClassVar[tuple[str, ...]] = (
+        "min_position",
+        "max_position",
+        "max_speed",
+        "goal_position",
+        "goal_velocity",
+    )
 
     def reset_state(self, state: np.ndarray, rng: Generator) -> None:
         state[0] = rng.uniform(-0.6, -0.4)

@@ -81,7 +81,8 @@ class _Translation:
         copy.__globals__.update(names)
 
     def _translated(self, value: Any) -> Any:
-        return self._helpers[function] if (function := own_function(value)) else value
+        function = own_function(value)
+        return value if function is None else self._helpers[function]
 
 
 def _copy_of(function: FunctionType, suffix: str) -> FunctionType:

@@ -95,7 +95,7 @@ class CompiledEnv(gym.Env):
         (NONE | whole(1)).check(max_episode_steps=self.max_episode_steps)
         refuse_spaces(self.observation_space, self.action_space)
         fits = np.shape(self.state) == (self.state_size,)
-        state = np.require(self.state, float, "CAWE") if fits else np.zeros(self.state_size)
+        state = np.require(self.state, float, ["C", "A", "W", "E"]) if fits else np.zeros(self.state_size)
         if state is not self.state:
             self.state = state
 

@@ -59,13 +59,13 @@ def cautions(results: Analysis) -> Iterator[str]:
 
 
 def evaluation(results: Analysis) -> str:
-    return scoring([cell["settings"]["eval"] for cell in results.cells.values()])
+    return scoring([cell["settings"]["eval"] for cell in results.cells.values()]) + _compiled(results)
 
 
 def scoring(evaluations: Sequence[dict[str, Any]]) -> str:
     ways = {(each["episodes"], "greedy" if each["deterministic"] else "sampled"): None for each in evaluations}
     described = " or ".join(f"{episodes} separate episodes with {actions} actions" for episodes, actions in ways)
-    return f"A score is the mean raw return of {described}.{_compiled(results)}"
+    return f"A score is the mean raw return of {described}."
 
 
 def _compiled(results: Analysis) -> str:
