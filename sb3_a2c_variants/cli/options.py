@@ -17,7 +17,8 @@ _CHANGES = ("env_kwargs", "max_episode_steps", "wrappers", "frame_stack", "vecto
 def add_run_options(parser: argparse.ArgumentParser, **positional: Any) -> None:
     """RUN, as ``options.run_path``, and what :func:`run_arguments` reads."""
     parser.set_defaults(settings_follow="RUN")
-    parser.add_argument("run_path", **{"metavar": "RUN", "help": "a run's folder, or a model's file"} | positional)
+    positional.setdefault("help", "a run's folder, or a model's file")
+    parser.add_argument("run_path", metavar="RUN", **positional)
     parser.add_argument("--best", action="store_true", help="the model of the best evaluation, not the last")
     parser.add_argument("--env", metavar="ENV", help="in place of the run's: a Gymnasium id or ./my_env.py:MyEnv")
 

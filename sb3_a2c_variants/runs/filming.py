@@ -17,7 +17,7 @@ from sb3_a2c_variants.common.errors import SettingsError
 from sb3_a2c_variants.common.extras import missing_extra
 from sb3_a2c_variants.common.rules import Rule
 from sb3_a2c_variants.presets.environments import takes_argument
-from sb3_a2c_variants.presets.settings import NUMBER
+from sb3_a2c_variants.presets.settings import NUMBER, Settings
 from sb3_a2c_variants.runs.clips import clip_for
 from sb3_a2c_variants.runs.saved import open_run
 from sb3_a2c_variants.runs.stage import FIRST_SEED
@@ -55,7 +55,8 @@ def record(
     saved = open_run(run, **opening)
     settings = saved.stage.settings
     film = _Film(clip.add, seconds, settings["env"])
-    changes = {"vectorize": "dummy", "wrappers": [{_Camera: {"shoot": film.shoot}}, *settings.get("wrappers", ())]}
+    camera = {_Camera: {"shoot": film.shoot}}
+    changes: Settings = {"vectorize": "dummy", "wrappers": [camera, *settings.get("wrappers", ())]}
     with saved.stage.in_use():
         if takes_argument(settings["env"], saved.stage.setup.root, "render_mode"):
             changes["env_kwargs"] = settings.get("env_kwargs", {}) | {"render_mode": "rgb_array"}

@@ -1,5 +1,6 @@
 """What a run shows while it trains: in the terminal, and in TensorBoard."""
 
+import shutil
 import sys
 import threading
 from importlib.util import find_spec
@@ -39,8 +40,15 @@ class Display:
             self._bar.set_postfix_str(text, refresh=False)
         elif self._shown and sys.stdout.isatty():
             self._model, done = model, min(model.num_timesteps, self._steps)
+            columns, rows = shutil.get_terminal_size()  # tqdm draws nothing on a terminal that reports no size.
             self._bar = tqdm(
-                total=self._steps, initial=done, postfix=text, bar_format=_BAR, file=sys.stdout, dynamic_ncols=True
+                total=self._steps,
+                initial=done,
+                postfix=text,
+                bar_format=_BAR,
+                file=sys.stdout,
+                ncols=columns - 1,
+                nrows=rows,
             )
             self._ticker.start()
 
