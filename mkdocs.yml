@@ -9,6 +9,7 @@ nav:
   - Tutorial: tutorial.md
   - How-to:
       - how-to/auto.md
+      - how-to/after-training.md
       - how-to/presets.md
       - how-to/environments.md
       - how-to/compiled-environments.md

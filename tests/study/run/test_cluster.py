@@ -7,7 +7,9 @@ from pathlib import Path
 
 import pytest
 
+from sb3_a2c_variants.runs import evaluate
 from sb3_a2c_variants.study import Results, Study
+from sb3_a2c_variants.study.spec.run_setup import evaluation_seed
 from tests.study.conftest import TINY, wait_for
 
 pytest.importorskip("ray")
@@ -65,3 +67,5 @@ def test_a_cluster_that_loses_a_node_gives_the_same_scores(home, cluster):
     assert list(remote.runs["status"]) == ["done"] * 4
     assert remote.curves.drop(columns="seconds").equals(local.curves.drop(columns="seconds"))
     assert remote.cells == local.cells
+    kept = [evaluate(folder, episodes=2, seed=evaluation_seed(seed)).mean for *_, seed, folder in remote.models.values]
+    assert kept == list(remote.runs["final"])
