@@ -31,6 +31,11 @@ def start_counting(model: Any, steps: int, reset: bool) -> int:
     return model._total_timesteps
 
 
+def likeliest_actions(policy: Any, observations: Any) -> Any:
+    """The part of the policy's ``predict`` that is in torch."""
+    return policy._predict(observations, deterministic=True)
+
+
 class Forwarded:
     """A model's attribute that one of its parts owns. Until that part is built, the model holds the value."""
 
