@@ -11,6 +11,7 @@ import traceback
 from pathlib import Path
 from typing import Any
 
+import gymnasium as gym
 import numpy as np
 
 from sb3_a2c_variants import __version__
@@ -75,8 +76,8 @@ def export(
 
 def _annotate(model: Any, layout: Layout) -> None:
     model.producer_name, model.producer_version = "sb3-a2c-variants", __version__
-    statistics = WrapperStatistics(layout.outside).get_wrapper_statistics() if layout.kept else []
-    if any(statistics):
+    keeps_some = isinstance(layout.outside, gym.Wrapper)
+    if keeps_some and any(statistics := WrapperStatistics(layout.outside).get_wrapper_statistics()):
         text = json.dumps(statistics, default=lambda value: np.asarray(value).tolist())
         model.metadata_props.add(key="wrapper_statistics", value=text)
     model.doc_string = manual(model, layout)

@@ -12,8 +12,8 @@ from sb3_a2c_variants.common.spaces import COUNTING, choice_bounds
 from sb3_a2c_variants.compat.sb3 import likeliest_actions
 from sb3_a2c_variants.engines.selector import why_custom
 from sb3_a2c_variants.engines.torch import lstm
-from sb3_a2c_variants.runs.exporting.twins import clipped
 from sb3_a2c_variants.runs.exporting.tensors import State, Tensors, array_spaces, constant
+from sb3_a2c_variants.runs.exporting.twins import clipped
 
 
 def greedy_actions(policy: Any, observations: Tensors, masks: th.Tensor | None, state: State) -> th.Tensor:

@@ -31,7 +31,6 @@ class Layout:
     """
     :param keep: The name of the outermost wrapper that stays around the user's environment.
     :ivar outside: The environment, or the wrapper, whose observations and actions are the file's.
-    :ivar kept: ``outside`` and the wrappers under it, as far as they may matter, innermost first.
     :ivar inside: The wrappers that go into the file, innermost first.
     :ivar watched: Those above ``outside`` that show no sign of changing observations or actions, but whose code may.
     """
@@ -50,7 +49,6 @@ class Layout:
                     "Train it with `a2c-variants train`, or with normalize_observations=True in place of the wrapper."
                 )
         self.outside = chain[place]
-        self.kept = [wrapper for wrapper in reversed(chain[place:-1]) if not _is_passive(wrapper) or wrapper is self.outside]
         self.watched = [wrapper for wrapper in above if not _has_twin(wrapper)]
         self.inside: list[Any] = [*filter(_has_twin, reversed(above)), *reversed(vec_wrappers)]
         if normalizer is not None and normalizer.norm_obs:
@@ -93,7 +91,7 @@ def _chain(env: gym.Env) -> list[Any]:
 def _place_of(name: str, chain: list[Any]) -> int:
     names = [name_of(wrapper) for wrapper in chain[:-1]]
     if name not in names:
-        choices = [name_of(each) for each in chain[:-1] if not _is_passive(each) or _surely_changes(each)]
+        choices = [name_of(each) for each in chain[:-1] if not _is_passive(each)]
         remedy = f"Name one of {', '.join(choices)}." if choices else "Leave out --keep-wrapper."
         raise SettingsError(f"the run has no wrapper {name!r} to keep. {remedy}")
     return names.index(name)

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import gymnasium as gym
 from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_a2c_variants.runs.exporting.layout import Layout, name_of
@@ -24,8 +25,9 @@ def manual(model: Any, layout: Layout) -> str:
     ]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+    if isinstance(layout.outside, gym.Wrapper):
+        lines.append(f"Keep around your environment: {source}, and every wrapper under it")
     for heading, wrappers in (
-        ("Keep around your environment, innermost first", layout.kept),
         ("In the file, so leave off your environment", layout.inside),
         ("Left out, as they changed no observation or action during the check", layout.watched),
     ):

@@ -50,7 +50,7 @@ class State:
 
     def read(self, batch_size: int, *shape: int) -> th.Tensor:
         if self._rows is None:
-            return th.zeros(batch_size, *shape)
+            return th.zeros(batch_size, *shape, dtype=th.float64)
         start, self._position = self._position, self._position + math.prod(shape)
         return self._rows[:, start : self._position].reshape(batch_size, *shape)
 

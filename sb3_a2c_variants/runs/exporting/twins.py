@@ -14,7 +14,7 @@ from gymnasium import spaces, wrappers
 from stable_baselines3.common.vec_env import VecFrameStack, VecNormalize
 
 from sb3_a2c_variants.common.spaces import COUNTING
-from sb3_a2c_variants.runs.exporting.tensors import Keys, Transform, State, Tensors, array_spaces, constant, torch_dtype
+from sb3_a2c_variants.runs.exporting.tensors import Keys, State, Tensors, Transform, array_spaces, constant, torch_dtype
 
 LUMINANCE = (0.2125, 0.7154, 0.0721)
 
@@ -100,7 +100,7 @@ def _stack_frames(wrapper: Any) -> Transform:
         padding = frame if wrapper.padding_type == "reset" else constant(reduce(getitem, keys, wrapper.padding_value))
         earlier = th.where(has_begun > 0, earlier, padding.to(earlier.dtype))
         frames = th.cat([earlier.to(frame.dtype), frame], 1)
-        state.write(th.ones_like(has_begun))
+        state.write(th.ones_like(has_begun, dtype=th.float32))
         state.write(frames[:, 1:])
         return frames
 

@@ -46,7 +46,7 @@ class Actor:
         self.deterministic = deterministic
         self._noise_period = model.sde_sample_freq if model.sde_sample_freq > 0 else model.n_steps
         self._calls = 0
-        self._state: Any = None
+        self.state: Any = None
 
     def act(self, env: VecEnv, observations: Any, episode_starts: np.ndarray) -> Step:
         model = self.model
@@ -56,7 +56,7 @@ class Actor:
         seen = observations if self.normalizer is None else self.normalizer.normalize_obs(observations)
         masks = get_action_masks(env) if getattr(model, "use_masking", False) else None
         masking = {} if masks is None else {"action_masks": masks}
-        actions, self._state = model.predict(seen, self._state, episode_starts, self.deterministic, **masking)
+        actions, self.state = model.predict(seen, self.state, episode_starts, self.deterministic, **masking)
         if actions.dtype.kind == "f" and np.isnan(actions).any():
             raise Divergence("The policy's action is NaN.")
         return Step(observations, episode_starts, masks, actions)
