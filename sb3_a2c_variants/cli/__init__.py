@@ -17,11 +17,12 @@ from sb3_a2c_variants import __version__
 from sb3_a2c_variants.common.errors import SettingsError
 from sb3_a2c_variants.common.secrets import scrubbed
 
-COMMANDS = ("train", "evaluate", "record", "ablate", "report")
+COMMANDS = ("train", "evaluate", "record", "export", "ablate", "report")
 
 EXAMPLES = """examples:
   a2c-variants train CartPole-v1 --preset auto --out my-run
   a2c-variants evaluate my-run
+  a2c-variants export my-run --out policy.onnx
   a2c-variants ablate demo --out results
   a2c-variants report results"""
 

@@ -1,6 +1,7 @@
 """These fail when SB3 renames an attribute or a method that this package stands in for."""
 
 import pytest
+import torch as th
 from sb3_contrib.common.recurrent.policies import RecurrentActorCriticPolicy
 from stable_baselines3 import A2C
 from stable_baselines3.common.buffers import RolloutBuffer
@@ -8,7 +9,7 @@ from stable_baselines3.common.policies import ActorCriticPolicy
 
 from sb3_a2c_variants import A2CVariant, buffer
 from sb3_a2c_variants.a3c.patches import NOT_CALLED
-from sb3_a2c_variants.compat.sb3 import BUFFER_SAMPLING, BYPASSED, BYPASSED_IF_RECURRENT, Forwarded
+from sb3_a2c_variants.compat.sb3 import BUFFER_SAMPLING, BYPASSED, BYPASSED_IF_RECURRENT, Forwarded, likeliest_actions
 from sb3_a2c_variants.engines import selector
 from tests.stock import assert_trains_as_stock
 
@@ -43,6 +44,12 @@ def test_steps_are_counted_as_in_stock():
         return state["_num_timesteps_at_start"], state["_total_timesteps"], state["ep_info_buffer"].maxlen
 
     assert counters(A2CVariant) == counters(A2C) == (10, 15, 7)
+
+
+def test_the_likeliest_actions_are_those_of_predict():
+    model, observations = A2C("MlpPolicy", "CartPole-v1", seed=0), th.randn(50, 4)
+    actions = model.predict(observations.numpy(), deterministic=True)[0]
+    assert likeliest_actions(model.policy, observations).tolist() == actions.tolist()
 
 
 def test_where_a_policys_method_has_gone_it_runs_its_own_code(monkeypatch):

@@ -10,8 +10,10 @@ import numpy as np
 import onnx
 import onnxruntime
 
+from sb3_a2c_variants.cli import main
+from sb3_a2c_variants.envs.statistics import made_usable
 from sb3_a2c_variants.runs import export, open_run
-from tests.runs.exporting.conftest import TOYS
+from tests.runs.exporting.conftest import TOYS, train
 from tests.runs.exporting.toys import ACTIONS, LENGTH, Shifted, Toy
 
 EPISODES = 3
@@ -88,7 +90,7 @@ def assert_acts_as_the_run(path, run, wrap=lambda env: env, actions_of=in_this_p
     return actions
 
 
-def test_auto_with_float64_in_several_dimensions(train, out):
+def test_auto_with_float64_in_several_dimensions(out):
     run = train("grid", "wide", preset="auto", steps=600)
     description = export(run, out)
     assert_acts_as_the_run(out, run)
@@ -102,7 +104,7 @@ def test_auto_with_float64_in_several_dimensions(train, out):
     assert b".py" not in out.read_bytes() and str(Path(__file__).parents[3]).encode() not in out.read_bytes()
 
 
-def test_a3c_with_masks_and_discrete_spaces_that_start_elsewhere(train, out):
+def test_a3c_with_masks_and_discrete_spaces_that_start_elsewhere(out):
     run = train("discrete", "discrete", algorithm="A3C", n_workers=2, n_envs=2, use_masking=True)
     export(run, out, check_steps=50)
     actions = assert_acts_as_the_run(out, run)
@@ -110,9 +112,9 @@ def test_a3c_with_masks_and_discrete_spaces_that_start_elsewhere(train, out):
     assert np.take_along_axis(masks, actions[..., None] - 7, 2).all() and not masks.all()
 
 
-def test_an_lstm_on_a_dict_runs_without_torch(train, out):
+def test_an_lstm_on_a_dict_runs_without_torch(out):
     network = {"n_lstm_layers": 2, "lstm_hidden_size": 8, "net_arch": []}
-    normalize = {"norm_obs_keys": ["far"], "clip_obs": 0.7}
+    normalize = {"norm_obs_keys": ["far", "lone"], "clip_obs": 0.7}
     run = train(
         "dict",
         "dials",
@@ -127,7 +129,7 @@ def test_an_lstm_on_a_dict_runs_without_torch(train, out):
     assert_acts_as_the_run(out, run, actions_of=without_torch)
 
 
-def test_stock_ppo_on_stacked_images(train, out):
+def test_stock_ppo_on_stacked_images(out):
     wrappers = [{"GrayscaleObservation": {"keep_dim": True}}]
     network = {"features_extractor_kwargs": {"features_dim": 32}}
     settings = {"algorithm": "PPO", "n_steps": 16, "batch_size": 16, "n_epochs": 1, "steps": 16, "learning_rate": 1e-6}
@@ -136,10 +138,13 @@ def test_stock_ppo_on_stacked_images(train, out):
     assert_acts_as_the_run(out, run)
 
 
-def test_stock_a2c_with_squashed_gsde_and_offsets_that_float32_would_lose(train, out):
+def test_stock_a2c_with_squashed_gsde_and_offsets_that_float32_would_lose(out):
     wrappers = [{"RescaleAction": {"min_action": -3, "max_action": 5}}, f"{TOYS}:Shaped"]
     settings = {"algorithm": "A2C", "use_sde": True, "policy_kwargs": {"squash_output": True}, "learning_rate": 1e-3}
     run = train("far", "wide", wrappers=wrappers, normalize=True, **settings)
+    normalizer = pickle.loads((run / "vecnormalize.pkl").read_bytes())
+    normalizer.obs_rms.mean[:], normalizer.obs_rms.var[:] = 1e9 + 2, 1  # It takes long to forget its first mean of 0.
+    (run / "vecnormalize.pkl").write_bytes(pickle.dumps(made_usable(normalizer)))
     assert export(run, out, check_steps=50).splitlines()[2:] == [
         "In the file, so leave off your environment: RescaleAction, VecNormalize",
         "Left out, as they changed no observation or action during the check: Shaped",
@@ -147,7 +152,7 @@ def test_stock_a2c_with_squashed_gsde_and_offsets_that_float32_would_lose(train,
     assert_acts_as_the_run(out, run)
 
 
-def test_an_own_extractor_under_gymnasiums_wrappers(train, out):
+def test_an_own_extractor_under_gymnasiums_wrappers(out):
     wrappers = [
         {"FilterObservation": {"filter_keys": ["table", "pair"]}},
         "FlattenObservation",
@@ -161,7 +166,7 @@ def test_an_own_extractor_under_gymnasiums_wrappers(train, out):
     assert_acts_as_the_run(out, run)
 
 
-def test_an_own_policy_above_a_wrapper_that_the_user_keeps(train, out):
+def test_an_own_policy_above_a_wrapper_that_the_user_keeps(out):
     wrappers = [f"{TOYS}:Shifted", {"FrameStackObservation": {"stack_size": 2, "padding_type": "zero"}}]
     run = train(policy=f"{TOYS}:OwnPolicy", wrappers=wrappers, learning_rate=1e-5)
     description = export(run, out, keep_wrapper="Shifted", check_steps=50)
@@ -172,6 +177,10 @@ def test_an_own_policy_above_a_wrapper_that_the_user_keeps(train, out):
     assert json.loads(metadata["wrapper_statistics"]) == [{"mean": [0.5, 0.25, 0]}]
 
 
-def test_a_vector_environment_with_a_frame_stack(train, out):
+def test_the_command_on_a_vector_environment_with_a_frame_stack(out, capfd):
     run = train(env="CartPole-v1", vectorize="gymnasium", n_envs=2, frame_stack=2)
-    assert "float32 [batch, 4]  as the vector environment returns it" in export(run, out, check_steps=100)
+    assert main(["export", str(run), "--best", "--out", str(out), "--check-steps", "1e2"]) == 0
+    description = onnx.load(out).doc_string
+    assert "float32 [batch, 4]  as the vector environment returns it" in description
+    ending = f"It agrees with predict() on 100 steps of real episodes.\nFile: {out}\n"
+    assert capfd.readouterr() == (f"{description}\n{ending}", "")

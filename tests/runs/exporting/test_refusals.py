@@ -11,7 +11,7 @@ from sb3_a2c_variants.common.errors import SettingsError
 from sb3_a2c_variants.runs import export
 from sb3_a2c_variants.runs.exporting import actor, twins
 from sb3_a2c_variants.runs.exporting.graph import Graph
-from tests.runs.exporting.conftest import TOYS
+from tests.runs.exporting.conftest import TOYS, train
 from tests.runs.exporting.toys import Toy
 
 OLDER = b"an older file"
@@ -72,7 +72,7 @@ def test_normalize_observation_without_its_statistics(saved, refused):
     refused("lacks the statistics", wrappers=["NormalizeObservation"], **saved(A2CVariant("MlpPolicy", Toy())))
 
 
-def test_atari_keeps_its_wrapper_and_its_frame_stack_goes_in(train, refused, out):
+def test_atari_keeps_its_wrapper_and_its_frame_stack_goes_in(refused, out):
     pytest.importorskip("ale_py")
     settings = {"policy": "CnnPolicy", "steps": 5, "max_episode_steps": 200, "frame_stack": 4}
     network = {"features_extractor_kwargs": {"features_dim": 16}}
@@ -110,7 +110,7 @@ def test_the_check_passes_a_near_tie_and_fails_a_wider_gap(saved, refused, out, 
     ("extractor", "message"),
     [("Branching", r"cannot be put into ONNX at toys.py, line \d+"), ("FixedBatch", r"x\.shape\[0\]")],
 )
-def test_code_that_cannot_be_traced(train, refused, capfd, extractor, message):
+def test_code_that_cannot_be_traced(refused, capfd, extractor, message):
     refused(message, train(policy_kwargs={"features_extractor_class": f"{TOYS}:{extractor}"}))
     assert capfd.readouterr() == ("", "")
 
