@@ -10,6 +10,7 @@ nav:
   - How-to:
       - how-to/auto.md
       - how-to/after-training.md
+      - how-to/export.md
       - how-to/presets.md
       - how-to/environments.md
       - how-to/compiled-environments.md

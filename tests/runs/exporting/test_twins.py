@@ -45,7 +45,7 @@ def assert_same(wrapper, raw_space, pairs):
     ("observations", "wrap"),
     [
         ("far", frozen_normalizer),
-        ("box", partial(wrappers.RescaleObservation, min_obs=5000.3, max_obs=5001)),
+        ("box", partial(wrappers.RescaleObservation, min_obs=np.float32(5000.3), max_obs=np.float32(5001))),
         ("far", partial(wrappers.RescaleObservation, min_obs=-1, max_obs=0.3)),
         ("grid", partial(wrappers.ReshapeObservation, shape=(3, 1, 2))),
         ("grid", partial(wrappers.DtypeObservation, dtype=np.int32)),
