@@ -19,6 +19,8 @@ def split(reference: str) -> tuple[str, str]:
 def import_home(home: str, root: Path) -> ModuleType:
     """Import a module, or a file whose path is relative to ``root``."""
     if not home.endswith(".py"):
+        if home.startswith(".") or "/" in home or home.lower().endswith(".py"):
+            raise SettingsError(f"cannot import {home}: a Python file's name must end in .py, in small letters.")
         return importlib.import_module(home)
     path = (root / home).resolve()
     search_first(path.parent)
@@ -45,7 +47,8 @@ def resolve(reference: str, root: Path, default_home: str = "", key: str | None 
     module = import_home(home or default_home, root)
     if not hasattr(module, name):
         public = [known for known in dir(module) if not known.startswith("_")]
-        raise SettingsError(f"{home or default_home} has no {name!r}. {suggestion(name, public)}", key)
+        hint = suggestion(name, public) if public else "It defines nothing."
+        raise SettingsError(f"{home or default_home} has no {name!r}. {hint}", key)
     return getattr(module, name)
 
 

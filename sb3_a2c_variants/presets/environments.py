@@ -13,6 +13,7 @@ from stable_baselines3.common.preprocessing import is_image_space
 from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecEnv, VecFrameStack, VecNormalize
 
 from sb3_a2c_variants.common.errors import Key, SettingsError
+from sb3_a2c_variants.common.extras import require_extra
 from sb3_a2c_variants.common.references import import_home, resolve_class
 from sb3_a2c_variants.common.rules import key_in, refuse_unknown_keys
 from sb3_a2c_variants.common.secrets import with_variables
@@ -48,6 +49,7 @@ def make_envs(
 
     envs: VecEnv
     if vectorize == "envpool":
+        require_extra("envpool", "`vectorize: envpool`", "envpool")
         import envpool
 
         # One thread: a study's other runs have the other cores.

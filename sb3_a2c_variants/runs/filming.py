@@ -4,6 +4,7 @@ import logging
 import math
 import os
 import sys
+import textwrap
 from collections.abc import Callable
 from contextlib import suppress
 from ctypes.util import find_library
@@ -98,7 +99,7 @@ class _Film:
             if "mujoco" not in type(env).__module__:
                 raise
             remedy = "Install OSMesa or EGL, as with: apt install libosmesa6"
-            raise SettingsError(f"MuJoCo cannot draw here ({' '.join(str(error).split()):.100}). {remedy}") from error
+            raise SettingsError(f"MuJoCo cannot draw here ({textwrap.shorten(str(error), 80)}). {remedy}") from error
         if picture is None:
             raise SettingsError(f"{self._name} draws no picture. {_ADD_RENDER}")
         picture = np.asarray(picture)

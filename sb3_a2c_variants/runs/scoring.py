@@ -80,7 +80,7 @@ def evaluate(
     # Batched environments draw other episodes than single ones, and may draw others in a batch of another size.
     kinds = {in_one_process(stage.settings) for stage in (bare, *stages)}
     vectorize = kinds.pop() if len(kinds) == 1 else "dummy"
-    n_envs = 1 if rules and vectorize != "dummy" else None
+    n_envs = 1 if rules and vectorize in ("gymnasium", "envpool") else None
 
     def returns_of(player: SavedRun | Rule) -> list[float]:
         if isinstance(player, SavedRun):

@@ -1,6 +1,7 @@
 import json
 import pickle
 import random
+from functools import partial
 from pathlib import Path
 
 import gymnasium as gym
@@ -71,8 +72,9 @@ def test_an_lstm_carries_its_state_through_an_episode_and_no_further():
         ("./my_env.py:Masked", {"use_masking": True}),
         ("./my_env.py:Cockpit", {"policy": "MultiInputPolicy", "env_kwargs": {"parts": ["gear", "view"]}}),
         ("CartPole-v1", {"vectorize": "gymnasium", "n_envs": 2}),
+        ("CartPole-v1", {"vectorize": "compiled", "n_envs": 2}),
     ],
-    ids=["auto", "learning wrapper", "sampled", "masks", "images", "batched"],
+    ids=["auto", "learning wrapper", "sampled", "masks", "images", "batched", "compiled"],
 )
 def test_it_gives_the_runs_own_last_and_best_scores(env, settings):
     run = quick(env, seed=2, **settings)
@@ -133,6 +135,7 @@ def test_a_rule_may_keep_state_and_read_the_masks():
         ("def f(o, level):\n    return 0", "function of one observation: missing .* 'level'"),
         ("def f(o)\n    return 0", r"SyntaxError.*rules\.py, line 1"),
         ("def g(o):\n    return 0", "has no 'f'"),
+        ("", "has no 'f'. It defines nothing"),
         ("f = 1", "must be a function"),
     ],
 )
@@ -140,6 +143,13 @@ def test_a_wrong_rule_is_named(source, message):
     Path("rules.py").write_text(source)
     with pytest.raises(StudyError, match=message):
         evaluate("./rules.py:f", env="CartPole-v1", episodes=1)
+
+
+def test_runs_on_batched_and_single_environments_play_the_same_episodes():
+    runs = [quick("CartPole-v1", out=kind, vectorize=kind, n_envs=2) for kind in ("gymnasium", "dummy")]
+    for run, score in zip(runs, evaluate(runs, episodes=6, seed=0), strict=True):
+        act = partial(A2CVariant.load(run / "model.zip").predict, deterministic=True)
+        assert score.returns == plain_returns(gym.make("CartPole-v1"), lambda seen, f=act: f(seen[-1])[0], range(6))
 
 
 def test_runs_of_different_environments_need_one_to_share():
@@ -171,7 +181,9 @@ def test_no_environment_is_stepped_past_its_episodes(monkeypatch):
     ("words", "message"),
     [
         (["absent"], "there is no run at absent"),
-        ([".."], "holds no model"),
+        ([".."], "is not one run. Name one, such as ../project"),
+        (["empty"], "holds no model"),
+        (["./rules.PY:f", "--env", "CartPole-v1"], "must end in .py"),
         (["model.zip"], "Name that with --env"),
         (["model.zip", "--env", "Acrobot-v1"], "was trained on observations of Box"),
         (["model.zip", "--env", "CartPol-v1"], "Did you mean"),
@@ -187,6 +199,7 @@ def test_no_environment_is_stepped_past_its_episodes(monkeypatch):
 )
 def test_bad_input_is_one_line(words, message, capsys):
     A2C("MlpPolicy", "CartPole-v1").save("model")
+    Path("empty").mkdir()
     Path("my_env.zip").write_text("no zip")
     assert main(["evaluate", *words]) == 2
     (line,) = capsys.readouterr().err.splitlines()

@@ -41,6 +41,13 @@ def test_an_extended_run_is_the_run_that_was_longer_from_the_start():
         quick(steps=40, n_envs=2, resume=True)
 
 
+@pytest.mark.filterwarnings("ignore:.*new episodes")
+def test_an_a3c_run_can_be_extended():
+    first = curve_of(quick(algorithm="A3C", n_workers=2))
+    longer = curve_of(quick(algorithm="A3C", n_workers=2, steps=200, resume=True))
+    assert longer["score"][: len(first["score"])] == first["score"] and longer["steps"][-1] >= 200
+
+
 def test_an_extension_stretches_a_schedule(capsys):
     Path("rate.py").write_text("def rate(model, env):\n    return model.policy.optimizer.param_groups[0]['lr']")
     words = ["train", "./shop.py:Shop", "--learning-rate", "lin_0.01", "--measures", "[./rate.py:rate]", "--resume"]
