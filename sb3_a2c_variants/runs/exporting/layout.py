@@ -37,7 +37,8 @@ class Layout:
 
     def __init__(self, envs: VecEnv, normalizer: VecNormalize | None, keep: str | None) -> None:
         *vec_wrappers, base = layers(envs)
-        chain: list[Any] = _chain(base.envs[0]) if isinstance(base, DummyVecEnv) else [base]
+        # Its subclass CompiledVecEnv does not call its copies' step().
+        chain: list[Any] = _chain(base.envs[0]) if type(base) is DummyVecEnv else [base]
         place = len(chain) - 1 if keep is None else _place_of(keep, chain)
         above = [wrapper for wrapper in chain[:place] if not _is_passive(wrapper)]
         for wrapper in above:

@@ -5,12 +5,14 @@ from typing import Any
 import gymnasium as gym
 from stable_baselines3.common.vec_env import VecEnv
 
+from sb3_a2c_variants.envs import CompiledVecEnv
 from sb3_a2c_variants.runs.exporting.layout import Layout, name_of
 
 
 def manual(model: Any, layout: Layout) -> str:
     """:param model: An ``onnx.ModelProto``."""
-    source = "the vector environment" if isinstance(layout.outside, VecEnv) else name_of(layout.outside)
+    env = layout.outside.envs[0] if isinstance(layout.outside, CompiledVecEnv) else layout.outside
+    source = "the vector environment" if isinstance(env, VecEnv) else name_of(env)
     meanings = {
         "observation": f"as {source} returns it",
         "action_masks": "true for each action that is allowed",

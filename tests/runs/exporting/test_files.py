@@ -177,6 +177,11 @@ def test_an_own_policy_above_a_wrapper_that_the_user_keeps(out):
     assert json.loads(metadata["wrapper_statistics"]) == [{"mean": [0.5, 0.25, 0]}]
 
 
+def test_a_compiled_environment(out):
+    run = train(env="Pendulum-v1", vectorize="compiled", max_episode_steps=20)
+    assert "float32 [batch, 3]  as Pendulum returns it" in export(run, out, check_steps=50)
+
+
 def test_the_command_on_a_vector_environment_with_a_frame_stack(out, capfd):
     run = train(env="CartPole-v1", vectorize="gymnasium", n_envs=2, frame_stack=2)
     assert main(["export", str(run), "--best", "--out", str(out), "--check-steps", "1e2"]) == 0
