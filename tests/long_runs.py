@@ -57,7 +57,7 @@ def learned(model):
     """The weights and the optimizer's state, as one new array."""
     parameters, state = list(model.policy.parameters()), model.policy.optimizer.state
     tensors = parameters + [th.as_tensor(value) for each in parameters for _, value in sorted(state[each].items())]
-    return th.cat([each.detach().flatten() for each in tensors]).numpy()
+    return th.cat([each.detach().cpu().flatten() for each in tensors]).numpy()
 
 
 def outcome(model):

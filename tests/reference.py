@@ -202,10 +202,10 @@ def assert_same_training(policy, optimizer, expected_policy, expected_optimizer,
     assert any(not th.equal(expected_weights[name], first) for name, first in first_weights.items())
     for name, weight in policy.named_parameters():
         expected = expected_weights[name]
-        assert (weight - expected).norm() <= 2e-3 * (expected - first_weights[name]).norm() + 1e-6, name
+        assert (weight.cpu() - expected).norm() <= 2e-3 * (expected - first_weights[name]).norm() + 1e-6, name
         for key, state in expected_optimizer.state.get(expected, {}).items():
-            state = th.as_tensor(state).float()
-            assert (optimizer.state[weight][key] - state).norm() <= 2e-3 * state.norm() + ROUNDING[key], (name, key)
+            state, found = th.as_tensor(state).float(), th.as_tensor(optimizer.state[weight][key]).cpu()
+            assert (found - state).norm() <= 2e-3 * state.norm() + ROUNDING[key], (name, key)
 
 
 def assert_trains_as_the_reference(env, policy=None, steps=30, prepare=None, **settings):
