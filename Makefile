@@ -2,15 +2,21 @@
 PYTHON ?= python3
 BIN = .venv/bin
 INSTALL = $(BIN)/python -m pip install --constraint constraints.txt --editable
+ONE_THREAD = OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 MKL_NUM_THREADS=1
 
-.PHONY: demo test lint docs
+.PHONY: demo test gpu lint docs
 
 demo: .venv/.plain
 	$(BIN)/a2c-variants ablate demo --out results
 
 # The tests' networks are tiny, so a second thread in each of the two test processes would only get in the way.
+# A GPU is hidden, as device="auto" would take it in tests that are written for the CPU.
 test: .venv/.dev
-	OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 MKL_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
+	CUDA_VISIBLE_DEVICES= $(ONE_THREAD) $(BIN)/pytest --numprocesses 2 --dist loadfile
+
+gpu: .venv/.dev
+	$(ONE_THREAD) $(BIN)/pytest -m cuda tests/test_cuda.py
+	$(BIN)/python -m benchmarks.gpu
 
 lint: .venv/.dev
 	$(BIN)/ruff check

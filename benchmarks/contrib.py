@@ -41,12 +41,13 @@ class Workload(NamedTuple):
     n_envs: int
     n_steps: int = 5
     lstm_units: int = 256
+    device: str = "cpu"
 
     def model(self, algorithm, policy_kwargs=(), **settings):
         recurrent = self.peer is RecurrentPPO
         policy, shape = ("MlpLstmPolicy", {"lstm_hidden_size": self.lstm_units}) if recurrent else ("MlpPolicy", {})
         settings |= {"n_steps": self.n_steps, "policy_kwargs": shape | dict(policy_kwargs)}
-        return algorithm(policy, make_vec_env(self.env, self.n_envs, seed=0), seed=0, device="cpu", **settings)
+        return algorithm(policy, make_vec_env(self.env, self.n_envs, seed=0), seed=0, device=self.device, **settings)
 
     def ours(self):
         return self.model(A2CVariant, use_masking=self.peer is MaskablePPO)
