@@ -94,4 +94,7 @@ def _mended_envs(envs: list[gym.Env], left_out: list[tuple[Any, dict[str, Any], 
 
 def _mended_policy(policy: ActorCriticPolicy, optimizer_attributes: dict[str, Any]) -> ActorCriticPolicy:
     vars(policy.optimizer).update(optimizer_attributes)
+    for module in policy.modules():
+        if isinstance(module, th.nn.RNNBase):  # cuDNN wants the weights in one block, and a copy has them apart.
+            module.flatten_parameters()
     return policy

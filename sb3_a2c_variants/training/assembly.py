@@ -26,7 +26,10 @@ def policy_and_device(model: Any, loading_onto: th.device | str | None) -> tuple
     policy = building.make_policy(model.policy_class, settings, *spaces, model.lr_schedule, bool(loading_onto))
     stays_on_cpu = settings.device == "auto" and building.is_faster_on_cpu(policy, settings, model.n_envs)
     device = get_device("cpu" if stays_on_cpu else loading_onto or model.device)
-    return policy.to(device), device
+    policy = policy.to(device)
+    if settings.use_sde and device.type != "cpu":  # The matrices that the policy drew when it was built stay behind.
+        policy.reset_noise()
+    return policy, device
 
 
 def checked_buffer(model: Any) -> VariantBuffer:

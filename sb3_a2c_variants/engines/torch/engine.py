@@ -165,14 +165,16 @@ class CustomPolicyEngine(AutogradEngine):
     def reset_noise(self, n_envs: int, noise: Noise) -> None:
         with th.no_grad():
             self.policy.reset_noise(n_envs)
-        drawn = vars(self.policy.action_dist)
-        noise.exploration = {name: drawn[name] for name in ("exploration_mat", "exploration_matrices") if name in drawn}
+        drawn, names = vars(self.policy.action_dist), ("exploration_mat", "exploration_matrices")
+        # On the CPU, as they go into checkpoints, which must open on any device.
+        noise.exploration = {name: drawn[name].cpu() for name in names if name in drawn}
 
     def act(
         self, observations: Observations, memory: Memory, masks: np.ndarray | None, noise: Noise
     ) -> tuple[np.ndarray, np.ndarray, np.ndarray, Memory]:
         if noise.exploration:
-            vars(self.policy.action_dist).update(noise.exploration)
+            matrices = {name: each.to(self._device) for name, each in noise.exploration.items()}
+            vars(self.policy.action_dist).update(matrices)
         with th.no_grad():
             actions, values, log_probs = self.policy(self._inputs(observations))
         return actions.numpy(force=True), to_array(values).ravel(), to_array(log_probs).ravel(), None
