@@ -15,7 +15,7 @@ test: .venv/.dev
 	CUDA_VISIBLE_DEVICES= $(ONE_THREAD) $(BIN)/pytest --numprocesses 2 --dist loadfile
 
 gpu: .venv/.dev
-	$(ONE_THREAD) $(BIN)/pytest -m cuda tests/test_cuda.py
+	$(ONE_THREAD) $(BIN)/pytest -m cuda tests/test_cuda.py tests/engines/torch/test_gpu.py
 	$(BIN)/python -m benchmarks.gpu
 
 lint: .venv/.dev

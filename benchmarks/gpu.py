@@ -1,5 +1,5 @@
 """
-Steps a second on a GPU, against stock on the same GPU and the same environments, and against ours on the CPU.
+Steps a second on a GPU: against stock on the same GPU and environments, and (``auto``) against ours on the CPU.
 
     python -m benchmarks.gpu [part of a workload's name ...]
 """
@@ -23,6 +23,9 @@ from stable_baselines3.common.vec_env import VecFrameStack
 from benchmarks import contrib, harness
 from sb3_a2c_variants import A2CVariant
 from sb3_a2c_variants.envs import VectorEnvAdapter
+
+# Updates before the timing.
+WARM_UP = 12
 
 
 class Workload(NamedTuple):
@@ -71,31 +74,62 @@ WORKLOADS = {
 }
 
 
-def finished(runner):
-    """A GPU works on after the call that gave it the work."""
+# For device="auto": the policy, its layers and the number of batched CartPoles.
+SIZES = [
+    *(("MlpPolicy", [64, 64], n_envs) for n_envs in (64, 256, 1024)),
+    *(("MlpPolicy", [256, 256], n_envs) for n_envs in (4, 16, 64)),
+    *(("MlpPolicy", [512, 512], n_envs) for n_envs in (1, 16)),
+    ("MlpPolicy", [1024, 1024], 1),
+    *(("MlpLstmPolicy", [64, 64], n_envs) for n_envs in (1, 8, 32)),
+]
 
-    def run(steps):
+
+def runners_of(name, model):
+    """With one torch thread and with all. A GPU works on after the call that gave it the work, so they wait for it."""
+
+    def run(runner, steps):
         done = runner(steps)
         th.cuda.synchronize()
         return done
 
-    return run
+    return {key: partial(run, runner) for key, runner in harness.at_each_thread_count(name, lambda: model).items()}
+
+
+def against_stock(names):
+    harness.print_header("workload", "stock", "ours", "bare", "ours / stock", "target")
+    for name in names:
+        stock, ours = WORKLOADS[name]
+        model = ours("cuda")
+        runners = runners_of("stock", stock("cuda")) | runners_of("ours", model)
+        model.learn(WARM_UP * model.n_steps * model.n_envs)
+        rates = harness.best_rates(runners | {"bare": harness.bare(ours("cpu").env)}, rounds=3)
+        harness.print_row(name, *rates.values(), f"{rates['ours'] / rates['stock']:.1f}x", "2x")
+
+
+def against_the_cpu():
+    harness.print_header("policy", "environments", "CPU", "GPU", "GPU / CPU", 'device="auto" takes')
+    for policy, layers, n_envs in SIZES:
+
+        def model(device, policy=policy, layers=layers, n_envs=n_envs):
+            env = gym.make_vec("CartPole-v1", n_envs)
+            return A2CVariant(policy, env, policy_kwargs={"net_arch": layers}, seed=0, device=device)
+
+        on_gpu = model("cuda").learn(WARM_UP * 5 * n_envs)
+        rates = harness.best_rates(runners_of("cpu", model("cpu")) | runners_of("gpu", on_gpu), 0.15, rounds=2)
+        ratio = f"{rates['gpu'] / rates['cpu']:.1f}x"
+        harness.print_row(f"{policy} {layers}", n_envs, *rates.values(), ratio, model("auto").device.type)
 
 
 def main(wanted):
     if not th.cuda.is_available():
         sys.exit("This benchmark needs an NVIDIA GPU and a build of torch with CUDA.")
     warnings.filterwarnings("ignore", module="sb3_contrib|stable_baselines3")
+    warnings.filterwarnings("ignore", "Unless it was given reward_clipping=False")
     print(f"{th.cuda.get_device_name()}, CUDA {th.version.cuda}; {harness.hardware()}")
-    harness.print_header("workload", "stock", "ours", "ours on the CPU", "bare", "ours / stock", "target")
-    for name in harness.chosen(WORKLOADS, wanted):
-        stock, ours = WORKLOADS[name]
-        runners = harness.at_each_thread_count("stock", partial(stock, "cuda"))
-        runners |= harness.at_each_thread_count("ours", partial(ours, "cuda"))
-        runners |= harness.at_each_thread_count("cpu", partial(ours, "cpu"))
-        runners["bare"] = harness.bare(ours("cpu").env)
-        rates = harness.best_rates({key: finished(runner) for key, runner in runners.items()}, rounds=3)
-        harness.print_row(name, *rates.values(), f"{rates['ours'] / rates['stock']:.1f}x", "2x")
+    if names := harness.chosen(WORKLOADS, wanted):
+        against_stock(names)
+    if harness.chosen(["auto"], wanted):
+        against_the_cpu()
 
 
 if __name__ == "__main__":

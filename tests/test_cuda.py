@@ -1,5 +1,6 @@
 """On a GPU: the updates against the reference and the CPU, and files that go from one device to the other."""
 
+import gc
 import json
 import shutil
 from functools import partial
@@ -9,7 +10,7 @@ import pytest
 import torch as th
 from gymnasium import spaces
 from stable_baselines3 import A2C
-from stable_baselines3.common.callbacks import EvalCallback
+from stable_baselines3.common.callbacks import CheckpointCallback, EvalCallback
 from stable_baselines3.common.sb2_compat.rmsprop_tf_like import RMSpropTFLike
 
 from sb3_a2c_variants import A3C, A2CVariant
@@ -153,6 +154,34 @@ def test_callbacks_see_tensors_on_the_gpu_as_in_stock():
     assert next(model.rollout_buffer.get()).observations.is_cuda
 
 
+def transfers_in(train, folder):
+    """The size of each copy to the GPU and of each copy back, in any thread, as the driver saw them."""
+    with th.profiler.profile(activities=[th.profiler.ProfilerActivity.CUDA]) as profile:
+        train()
+    profile.export_chrome_trace(str(folder / "trace.json"))
+    events = json.loads((folder / "trace.json").read_text())["traceEvents"]
+    return [[each["args"]["bytes"] for each in events if f"Memcpy {way}" in each["name"]] for way in ("HtoD", "DtoH")]
+
+
+def test_what_a_rollout_and_its_update_transfer(tmp_path):
+    model = A2CVariant("CnnPolicy", diaries(2, observations=IMAGE, time_limit=99), device="cuda").learn(40)
+    sent, fetched = transfers_in(lambda: model.learn(10, reset_num_timesteps=False), tmp_path)
+    images, outputs = 2 * 36 * 36, 2 * (4 + 1) * 4
+    assert sent[:6] == 6 * [images] and max(sent[6:]) < images  # The sixth is for the last values.
+    assert fetched[:5] == 5 * [outputs]
+
+
+def test_dropped_models_leave_no_memory_behind():
+    def held_after_a_model():
+        A2CVariant("CnnPolicy", diaries(observations=IMAGE), device="cuda").learn(90)
+        gc.collect()
+        th.cuda.empty_cache()
+        return th.cuda.memory_reserved()
+
+    held = [held_after_a_model() for _ in range(4)]
+    assert held[-1] <= held[1]
+
+
 # The choice of device
 
 WIDE = {"policy_kwargs": {"net_arch": [1024, 1024], "ortho_init": False}}
@@ -217,6 +246,17 @@ def test_several_workers_apply_every_update(tmp_path, backend, vtrace):
         assert model.policy.device.type == "cuda" and np.isfinite(learned(model)).all()
     with A3C.load(tmp_path / "run", device="cpu") as loaded:
         assert 0 < loaded.num_timesteps < 200
+
+
+@pytest.mark.parametrize("optimizer", [th.optim.RMSprop, th.optim.Adagrad])
+@pytest.mark.parametrize("has_callback", [False, True])
+def test_threads_keep_the_weights_on_the_gpu(tmp_path, has_callback, optimizer):
+    settings = {"policy_kwargs": {"optimizer_class": optimizer}, "n_workers": 2, "device": "cuda"}
+    with A3C("CnnPolicy", partial(Diary, IMAGE), **settings) as model:
+        callback = CheckpointCallback(10**6, tmp_path) if has_callback else None
+        sent, fetched = transfers_in(lambda: model.learn(200, callback), tmp_path)
+        weights = sum(each.nbytes for each in model.policy.parameters())
+    assert sent and sum(sent + fetched) < 5 * weights  # For 40 updates. The state's size is measured once.
 
 
 # Files

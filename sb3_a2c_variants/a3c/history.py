@@ -5,6 +5,7 @@ import os
 import pickle
 from collections.abc import Iterator
 from contextlib import contextmanager
+from copy import deepcopy
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -100,6 +101,20 @@ class NewestOnly(History):
 
     def _read(self, slot: int) -> State:
         return self._state
+
+
+class OnDevice(History):
+    """For threads on a GPU: the versions are copies that stay there."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self._states: dict[int, State] = {}
+
+    def _write(self, state: State, slot: int) -> None:
+        self._states[slot] = deepcopy(state)
+
+    def _read(self, slot: int) -> State:
+        return self._states[slot]
 
 
 def serialized(state: Any) -> list[memoryview]:

@@ -17,6 +17,7 @@ from sb3_a2c_variants.a3c.messages import Patches
 from sb3_a2c_variants.buffer import VariantBuffer
 from sb3_a2c_variants.common.overrides import method_names, overridden
 from sb3_a2c_variants.compat.torch import has_gradient_hook, has_hook
+from sb3_a2c_variants.engines.optimizer import DeviceArray
 from sb3_a2c_variants.envs.layers import layers
 
 # A worker does the work of these without a model.
@@ -138,4 +139,4 @@ class EditWatch:
 def _array_bytes(tree: Any) -> list[Any]:
     if isinstance(tree, dict | list):
         return [each for part in (tree.values() if isinstance(tree, dict) else tree) for each in _array_bytes(part)]
-    return [np.asarray(tree).tobytes()] if isinstance(tree, np.ndarray | PickleBuffer | bytes) else []
+    return [np.asarray(tree).tobytes()] if isinstance(tree, np.ndarray | DeviceArray | PickleBuffer | bytes) else []

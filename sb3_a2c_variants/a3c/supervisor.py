@@ -14,7 +14,7 @@ from stable_baselines3.common.callbacks import BaseCallback
 from sb3_a2c_variants.a3c.copies import portable_policy
 from sb3_a2c_variants.a3c.edits import attributes, edits
 from sb3_a2c_variants.a3c.environments import take_apart
-from sb3_a2c_variants.a3c.history import History, NewestOnly, serialized, shared_file
+from sb3_a2c_variants.a3c.history import History, NewestOnly, OnDevice, serialized, shared_file
 from sb3_a2c_variants.a3c.messages import Configure, Failed, Finished, Job, Report, Stop
 from sb3_a2c_variants.a3c.patches import BUFFER_SETTINGS, EditWatch, LostEdit, class_patches
 from sb3_a2c_variants.a3c.pool import HASTY_SECONDS, POLL_SECONDS, WorkerPool, give_up
@@ -104,6 +104,8 @@ class Supervisor:
             slots = max(2 * pool.size + 2, min(rollouts_ahead * pool.size, MAX_HISTORY_BYTES // size))
         # An update that is made in one piece changes the learner's arrays before it is known to succeed.
         kind = History if listens or pool.in_processes or model.learner.needs_newest_weights else NewestOnly
+        if kind is History and not (pool.in_processes or model.policy.device.type == "cpu"):
+            kind = OnDevice
         # An optimizer makes its state at its first step, so the slots have room to spare.
         store.history = kind(path, slots, 8 * size + 2**22, spin_seconds=1e-4 if pool.in_processes else 0.0)
         store.push(model.num_timesteps, with_gradients=self._watch is not None)

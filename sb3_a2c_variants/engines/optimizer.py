@@ -100,22 +100,53 @@ class TorchOptimizer(Optimizer):
                 group["params"] = parameters
 
     def state_dict(self, with_gradients: bool = False) -> dict[str, Any]:
-        state: dict[str, Any] = {"weights": self.parameters, "stock": self.stock.state_dict()}
+        state: dict[str, Any] = {"weights": self.parameters, "own": self._own_state()}
         if with_gradients:
             state["gradients"] = [None if each.grad is None else each.grad.to_dense() for each in self.parameters]
-        # Arrays pickle many times faster than tensors.
-        return _convert(state, th.Tensor, lambda tensor: tensor.numpy(force=True))
+        return _convert(state, th.Tensor, _as_array)
 
+    @th.no_grad()
     def load_state_dict(self, state: dict[str, Any], with_gradients: bool = False) -> None:
-        with th.no_grad():
-            for parameter, weight in zip(self.parameters, state["weights"], strict=True):
-                parameter.copy_(th.from_numpy(weight))
-        self.stock.load_state_dict(_convert(state["stock"], np.ndarray, th.tensor))
+        state = _convert(state, np.ndarray | DeviceArray, _as_tensor)
+        for parameter, weight in zip(self.parameters, state["weights"], strict=True):
+            parameter.copy_(weight)
+        self._load_own_state(state["own"])
         for parameter, gradient in zip(self.parameters, state["gradients"] if with_gradients else (), strict=False):
-            parameter.grad = None if gradient is None else parameter.new_tensor(gradient)
+            parameter.grad = None if gradient is None else gradient.to(parameter, copy=True)
+
+    def _own_state(self) -> dict[str, Any]:
+        return self.stock.state_dict()
+
+    def _load_own_state(self, state: dict[str, Any]) -> None:
+        self.stock.load_state_dict(_convert(state, th.Tensor, th.clone))
 
 
-def _convert(tree: Any, kind: type, convert: Any) -> Any:
+class DeviceArray:
+    """A tensor on a GPU, in a state. Threads copy it there; only a pickle brings it to the host, as an array."""
+
+    def __init__(self, tensor: th.Tensor) -> None:
+        self.tensor = tensor.detach()
+
+    def __array__(self, dtype: Any = None, copy: Any = None) -> np.ndarray:
+        return self.tensor.numpy(force=True)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return np.asarray(self).__reduce_ex__(protocol)
+
+    def __deepcopy__(self, memo: Any) -> "DeviceArray":
+        return DeviceArray(self.tensor.clone())
+
+
+def _as_array(tensor: th.Tensor) -> np.ndarray | DeviceArray:
+    """Arrays pickle many times faster than tensors."""
+    return tensor.numpy(force=True) if tensor.is_cpu else DeviceArray(tensor)
+
+
+def _as_tensor(array: np.ndarray | DeviceArray) -> th.Tensor:
+    return array.tensor if isinstance(array, DeviceArray) else th.from_numpy(array)
+
+
+def _convert(tree: Any, kind: Any, convert: Any) -> Any:
     if isinstance(tree, dict):
         return {key: _convert(value, kind, convert) for key, value in tree.items()}
     if isinstance(tree, list):

@@ -15,6 +15,7 @@ from sb3_a2c_variants.engines.base import Engine
 from sb3_a2c_variants.engines.distributions import distribution_of
 from sb3_a2c_variants.engines.numba.engine import NumbaEngine, why_not_numba
 from sb3_a2c_variants.engines.torch.engine import CustomPolicyEngine, TorchEngine
+from sb3_a2c_variants.engines.torch.gpu.engine import GpuEngine, RecurrentGpuEngine
 from sb3_a2c_variants.engines.torch.recurrent import RecurrentEngine
 
 
@@ -82,6 +83,8 @@ def _choose(policy: ActorCriticPolicy, wanted: str, masking: bool) -> tuple[Call
         return partial(CustomPolicyEngine, policy), reason
     if wanted != "torch" and not reason:
         return partial(NumbaEngine, policy, distribution), None
+    if policy.device.type == "cuda":
+        return partial(RecurrentGpuEngine if recurrent else GpuEngine, policy, distribution), reason
     return partial(RecurrentEngine if recurrent else TorchEngine, policy, distribution), reason
 
 

@@ -42,9 +42,13 @@ class AutogradEngine(Engine):
 
     def _inputs(self, observations: Observations, training: bool | None = None) -> Any:
         """:param training: The mode to put the policy in. In a rollout it stays as it is, as in stock."""
-        if training is not None and self.policy.training != training:
-            self.policy.set_training_mode(training)
+        if training is not None:
+            self._set_mode(training)
         return map_parts(self._tensor, policy_input(observations, self.policy.observation_space))
+
+    def _set_mode(self, training: bool) -> None:
+        if self.policy.training != training:
+            self.policy.set_training_mode(training)
 
     def _tensor(self, array: np.ndarray) -> th.Tensor:
         return th.as_tensor(array, device=self._device)
@@ -79,15 +83,25 @@ class TorchEngine(AutogradEngine, NetworkEngine):
         self._nature = NatureFeatures(policy) if has_plain_nature_cnn(policy) else None
 
     def values(self, observations: Observations, memory: Memory) -> np.ndarray:
-        if not self._nature or overridden(self.policy, ActorCriticPolicy, "predict_values"):
+        if self._has_own_values():
             return super().values(observations, memory)
         with th.no_grad():
-            return to_array(self._networks(*self._features(self._inputs(observations)))[2]).ravel()
+            return to_array(self._values(self._inputs(observations), memory)).ravel()
 
     def _forward(self, observations: Observations, memory: Memory) -> tuple[Head, np.ndarray, Memory]:
         with th.no_grad():
-            outputs, latent, values = self._networks(*self._features(self._inputs(observations)))
-        return self._head(outputs, latent), to_array(values).ravel(), None
+            outputs, latent, values, memory = self._step(self._inputs(observations), memory)
+        return self._head(outputs, latent), to_array(values).ravel(), None if memory is None else to_array(memory)
+
+    def _has_own_values(self) -> bool:
+        return bool(overridden(self.policy, ActorCriticPolicy, "predict_values"))
+
+    def _values(self, inputs: Any, memory: Any) -> th.Tensor:
+        return self._networks(*self._features(inputs))[2] if self._nature else self.policy.predict_values(inputs)
+
+    def _step(self, inputs: Any, memory: Any) -> tuple[th.Tensor, th.Tensor, th.Tensor, Any]:
+        """What :meth:`_networks` gives, and the next memory."""
+        return *self._networks(*self._features(inputs)), None
 
     def _actor(self, observations: Observations, state: Any, episode_start: Any) -> tuple[Head, Any]:
         with th.no_grad():
@@ -95,7 +109,10 @@ class TorchEngine(AutogradEngine, NetworkEngine):
 
     @th.enable_grad()
     def _forward_for_training(self, batch: Batch) -> NetworkOutputs:
-        outputs, latent, values = self._unroll(batch)
+        return self._differentiable(self._inputs(batch.observations, True), batch)
+
+    def _differentiable(self, inputs: Any, batch: Batch) -> NetworkOutputs:
+        outputs, latent, values = self._unroll(inputs, batch)
 
         def backward(d_outputs: np.ndarray, d_log_std: Any, d_values: np.ndarray) -> None:
             if d_log_std is None:
@@ -118,8 +135,8 @@ class TorchEngine(AutogradEngine, NetworkEngine):
             critic, features[1], partial(_open_pass, critic)
         )
 
-    def _unroll(self, batch: Batch) -> tuple[th.Tensor, th.Tensor, th.Tensor]:
-        outputs, latent, values = self._networks(*self._features(self._inputs(batch.observations, True)))
+    def _unroll(self, inputs: Any, batch: Batch) -> tuple[th.Tensor, th.Tensor, th.Tensor]:
+        outputs, latent, values = self._networks(*self._features(inputs))
         if batch.bootstraps:
             values = th.cat([values, self.policy.predict_values(self._inputs(batch.bootstraps.observations, False))])
         return outputs, latent, values

@@ -32,21 +32,21 @@ class RecurrentEngine(TorchEngine):
         layers, _, units = self.policy.lstm_hidden_state_shape
         return np.zeros((2, 2, layers, n_envs, units), np.float32)
 
-    def values(self, observations: Observations, memory: Memory) -> np.ndarray:
-        with th.no_grad():
-            latent = self._critic_step(self._features(self._inputs(observations))[1], self._state(memory[CRITIC]))[0]
-            return to_array(self.policy.value_net(self.policy.mlp_extractor.forward_critic(latent))).ravel()
+    def _has_own_values(self) -> bool:
+        return False  # Such a policy is refused.
 
-    def _forward(self, observations: Observations, memory: Memory) -> tuple[Head, np.ndarray, Memory]:
-        with th.no_grad():
-            actor_features, critic_features = self._features(self._inputs(observations))
-            actor_latent, actor_state = lstm.step(self.policy.lstm_actor, actor_features, self._state(memory[ACTOR]))
-            if self.policy.shared_lstm:
-                critic_latent, critic_state = actor_latent, actor_state
-            else:
-                critic_latent, critic_state = self._critic_step(critic_features, self._state(memory[CRITIC]))
-            outputs, latent, values = self._networks(actor_latent, critic_latent)
-        return self._head(outputs, latent), to_array(values).ravel(), _memory(actor_state, critic_state)
+    def _values(self, inputs: Any, memory: Any) -> th.Tensor:
+        latent = self._critic_step(self._features(inputs)[1], self._state(memory[CRITIC]))[0]
+        return self.policy.value_net(self.policy.mlp_extractor.forward_critic(latent))
+
+    def _step(self, inputs: Any, memory: Any) -> tuple[th.Tensor, th.Tensor, th.Tensor, Any]:
+        actor_features, critic_features = self._features(inputs)
+        actor_latent, actor_state = lstm.step(self.policy.lstm_actor, actor_features, self._state(memory[ACTOR]))
+        if self.policy.shared_lstm:
+            critic_latent, critic_state = actor_latent, actor_state
+        else:
+            critic_latent, critic_state = self._critic_step(critic_features, self._state(memory[CRITIC]))
+        return *self._networks(actor_latent, critic_latent), _memory(actor_state, critic_state)
 
     def _actor(self, observations: Observations, state: Any, episode_start: Any) -> tuple[Head, Any]:
         memory = self.first_memory(count_rows(observations))[ACTOR]
@@ -62,11 +62,11 @@ class RecurrentEngine(TorchEngine):
         with th.no_grad():
             features = self._features(self._inputs(observations, False))[0]
             latent, next_state = lstm.step(self.policy.lstm_actor, features, self._state(memory))
-            return self._actor_head(latent), tuple(_memory(next_state)[0])
+            return self._actor_head(latent), tuple(to_array(_memory(next_state))[0])
 
-    def _unroll(self, batch: Batch) -> tuple[th.Tensor, th.Tensor, th.Tensor]:
+    def _unroll(self, inputs: Any, batch: Batch) -> tuple[th.Tensor, th.Tensor, th.Tensor]:
         policy, samples, memory = self.policy, len(batch.actions), batch.first_memory
-        actor_features, critic_features = self._features(self._inputs(batch.observations, True))
+        actor_features, critic_features = self._features(inputs)
         if batch.bootstraps:
             bootstrap_features = self._features(self._inputs(batch.bootstraps.observations, False))[1]
             critic_features = th.cat([critic_features, bootstrap_features])
@@ -103,10 +103,10 @@ class RecurrentEngine(TorchEngine):
         with th.no_grad():
             return lstm.step(self.policy.lstm_actor, features, state)
 
-    def _state(self, memory: np.ndarray) -> State:
+    def _state(self, memory: Any) -> State:
         return [*map(self._tensor, memory[0])], [*map(self._tensor, memory[1])]
 
 
-def _memory(*states: State) -> np.ndarray:
+def _memory(*states: State) -> th.Tensor:
     tensors = th.stack([layer for state in states for part in state for layer in part])
-    return to_array(tensors).reshape(len(states), 2, -1, *tensors.shape[1:])
+    return tensors.reshape(len(states), 2, -1, *tensors.shape[1:])
