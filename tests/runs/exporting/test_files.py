@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 import onnx
 import onnxruntime
+import pytest
 
 from sb3_a2c_variants.cli import main
 from sb3_a2c_variants.envs.statistics import made_usable
@@ -17,6 +18,8 @@ from tests.runs.exporting.conftest import TOYS, train
 from tests.runs.exporting.toys import ACTIONS, LENGTH, Shifted, Toy
 
 EPISODES = 3
+# With this learning rate no bias grows, so each action depends on its observation.
+TINY = 1e-6
 # The whole of what a user needs to run a file. It takes, for each step, the inputs other than the state.
 RUNNER = """
 def actions_of(path, steps):
@@ -105,26 +108,24 @@ def test_auto_with_float64_in_several_dimensions(out):
 
 
 def test_a3c_with_masks_and_discrete_spaces_that_start_elsewhere(out):
-    run = train("discrete", "discrete", algorithm="A3C", n_workers=2, n_envs=2, use_masking=True)
+    run = train("discrete", "discrete", algorithm="A3C", n_workers=2, n_envs=2, use_masking=True, learning_rate=TINY)
     export(run, out, check_steps=50)
     actions = assert_acts_as_the_run(out, run)
     masks = np.stack([step["action_masks"] for step in raw_steps(lambda: Toy("discrete", "discrete"))], 1)
     assert np.take_along_axis(masks, actions[..., None] - 7, 2).all() and not masks.all()
 
 
+@pytest.mark.parametrize(("actions", "use_masking"), [("dials", True), ("bits", True), ("bits", False)])
+def test_discrete_actions_in_several_dimensions(out, actions, use_masking):
+    run = train("box", actions, use_masking=use_masking, learning_rate=TINY, policy_kwargs={"net_arch": []})
+    export(run, out, check_steps=50)
+    assert_acts_as_the_run(out, run)
+
+
 def test_an_lstm_on_a_dict_runs_without_torch(out):
     network = {"n_lstm_layers": 2, "lstm_hidden_size": 8, "net_arch": []}
     normalize = {"norm_obs_keys": ["far", "lone"], "clip_obs": 0.7}
-    run = train(
-        "dict",
-        "dials",
-        policy="MultiInputLstmPolicy",
-        policy_kwargs=network,
-        normalize=normalize,
-        use_masking=True,
-        n_envs=4,
-        steps=200,
-    )
+    run = train("dict", policy="MultiInputLstmPolicy", policy_kwargs=network, normalize=normalize, learning_rate=TINY)
     export(run, out, check_steps=50)
     assert_acts_as_the_run(out, run, actions_of=without_torch)
 
@@ -132,7 +133,7 @@ def test_an_lstm_on_a_dict_runs_without_torch(out):
 def test_stock_ppo_on_stacked_images(out):
     wrappers = [{"GrayscaleObservation": {"keep_dim": True}}]
     network = {"features_extractor_kwargs": {"features_dim": 32}}
-    settings = {"algorithm": "PPO", "n_steps": 16, "batch_size": 16, "n_epochs": 1, "steps": 16, "learning_rate": 1e-6}
+    settings = {"algorithm": "PPO", "n_steps": 16, "batch_size": 16, "n_epochs": 1, "steps": 16, "learning_rate": TINY}
     run = train("image", "box", policy="CnnPolicy", policy_kwargs=network, wrappers=wrappers, frame_stack=3, **settings)
     assert "uint8 [batch, 36, 40, 3]" in export(run, out, check_steps=30)
     assert_acts_as_the_run(out, run)
@@ -161,14 +162,14 @@ def test_an_own_extractor_under_gymnasiums_wrappers(out):
         {"FrameStackObservation": {"stack_size": 3}},
     ]
     network = {"features_extractor_class": f"{TOYS}:Extractor", "share_features_extractor": False}
-    run = train("nested", "bits", wrappers=wrappers, policy_kwargs=network, use_masking=True, learning_rate=1e-5)
+    run = train("nested", wrappers=wrappers, policy_kwargs=network, learning_rate=TINY)
     export(run, out, check_steps=50)
     assert_acts_as_the_run(out, run)
 
 
 def test_an_own_policy_above_a_wrapper_that_the_user_keeps(out):
     wrappers = [f"{TOYS}:Shifted", {"FrameStackObservation": {"stack_size": 2, "padding_type": "zero"}}]
-    run = train(policy=f"{TOYS}:OwnPolicy", wrappers=wrappers, learning_rate=1e-5)
+    run = train(policy=f"{TOYS}:OwnPolicy", wrappers=wrappers, learning_rate=TINY)
     description = export(run, out, keep_wrapper="Shifted", check_steps=50)
     actions = assert_acts_as_the_run(out, run, wrap=Shifted)
     assert {-0.2, 0.1} <= set(actions[..., 0].astype(float).round(6).flat)  # Some were clipped.
