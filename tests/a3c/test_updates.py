@@ -7,6 +7,7 @@ from functools import partial
 import numpy as np
 import pytest
 import torch as th
+from gymnasium.wrappers import TransformReward
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.evaluation import evaluate_policy
 from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
@@ -221,7 +222,10 @@ def test_state_that_is_added_to_the_learner_is_shared(callback, in_turn, monkeyp
 
 @pytest.mark.parametrize("backend", ["thread", "process"])
 def test_the_policys_normalizers_pool_the_samples_of_all_workers(backend):
-    functions = [partial(Scripted, offset=offset, delay=2e-4) for offset in (0, 100)]
+    def always_paying(offset):  # PopArt does not count a batch whose targets are all zero.
+        return TransformReward(Scripted(offset=offset, delay=2e-4), lambda reward: reward + 1)
+
+    functions = [partial(always_paying, offset) for offset in (0, 100)]
     with A3C("MlpPolicy", functions, n_workers=2, backend=backend, **NORMALIZERS) as model:
         offsets = np.repeat([0, 100], model.learn(400).env.get_attr("steps"))
     (standardizer,) = model.policy.standardizers
