@@ -1,6 +1,7 @@
 """The algorithm as SB3 knows it. It hands the work to a collector, a learner and an engine."""
 
 import inspect
+import math
 from collections.abc import Iterable
 from contextlib import ExitStack
 from functools import partial
@@ -36,8 +37,9 @@ from sb3_a2c_variants.persistence.archive import Archive, PathOrFile, atomic_fil
 from sb3_a2c_variants.presets.models import Preset, from_preset
 from sb3_a2c_variants.schedules import ScheduleLike, as_schedule
 from sb3_a2c_variants.training import assembly, building, logs, startup
-from sb3_a2c_variants.training.callbacks import Locals, evaluations_in, listens
+from sb3_a2c_variants.training.callbacks import Locals, evaluations_in, listens, occasional_in
 from sb3_a2c_variants.training.collector import Collector
+from sb3_a2c_variants.training.compiled.updates import CompiledUpdates
 from sb3_a2c_variants.training.conflicts import refuse_normalizing_twice
 from sb3_a2c_variants.training.learner import Learner
 from sb3_a2c_variants.training.predictor import Predictor
@@ -180,8 +182,17 @@ class A2CVariant(OnPolicyAlgorithm):
         self.until_learn_ends.enter_context(self.engines.current().tuned_for(self.n_steps * self.n_envs))
         own_method = overridden(self, A2CVariant, "train", "collect_rollouts", "dump_logs", "_update_learning_rate")
         self.engines.watching = listens(callback) or own_method is not None
+        compiled = CompiledUpdates(self.collector, self.learner, lambda: self.lr_schedule)
+        may_compile = not (own_method or overridden(self, A2CVariant, "_update_current_progress_remaining"))
         iteration = 0
         while self.num_timesteps < total_timesteps or self.collector.can_go_on(self.rollout_buffer, self.settings):
+            if may_compile and compiled.rollout_for(callback, self.rollout_buffer):
+                callback.on_rollout_start()
+                if not callback.on_step():
+                    break
+                iteration = self._run_compiled(compiled, callback, total_timesteps, iteration, log_interval)
+                callback.on_rollout_end()
+                continue
             if not self.collect_rollouts(self.env, callback, self.rollout_buffer, n_rollout_steps=self.n_steps):
                 break
             iteration += 1
@@ -193,6 +204,25 @@ class A2CVariant(OnPolicyAlgorithm):
             else:
                 self.train()
             self.collector.note_update()
+
+    def _run_compiled(
+        self, compiled: CompiledUpdates, callback: BaseCallback, total: int, iteration: int, log_interval: int | None
+    ) -> int:
+        """Make many updates in compiled code, at most up to the next log line. Return the new iteration."""
+        until_log = math.inf if log_interval is None else log_interval - iteration % log_interval
+        if not (figures := compiled.run(callback, self.rollout_buffer, self.num_timesteps, total, until_log)):
+            return iteration
+        count = len(figures["train/n_updates"])
+        self._update_current_progress_remaining(self.num_timesteps, total)
+        if count == until_log:  # As in stock, a line shows the figures of the update before.
+            if count > 1:
+                logs.record(self.logger, {key: values[-2].item() for key, values in figures.items()})
+            self.dump_logs(iteration + count)
+        self._update_learning_rate(self.policy.optimizer)
+        logs.record(self.logger, {key: values[-1].item() for key, values in figures.items()})
+        for member in occasional_in(callback):
+            member.on_unseen_updates({key: values[:-1] for key, values in figures.items()})
+        return iteration + count
 
     def collect_rollouts(
         self, env: VecEnv, callback: BaseCallback, rollout_buffer: RolloutBuffer, n_rollout_steps: int

@@ -96,7 +96,7 @@ def fill_derivatives(
 
 @lean_subkernel
 def _ended(episode_starts: np.ndarray, last_dones: np.ndarray, t: int, i: int) -> bool:
-    return episode_starts[t + 1, i] != 0 if t + 1 < len(episode_starts) else last_dones[i]
+    return episode_starts[t + 1, i] != 0 if t + 1 < len(episode_starts) else last_dones[i] != 0
 
 
 @subkernel

@@ -159,6 +159,24 @@ class VariantBuffer(RolloutBuffer):
         self.rewards[step], self.values[step], self.log_probs[step] = rewards, values, log_probs
         self.pos = step + 1
 
+    def add_steps(
+        self,
+        observations: np.ndarray,
+        episode_starts: np.ndarray,
+        masks: np.ndarray | None,
+        actions: np.ndarray,
+        rewards: np.ndarray,
+        values: np.ndarray,
+        log_probs: np.ndarray,
+        cuts: list[TimeLimitCut],
+    ) -> None:
+        """Copy in a whole rollout. The values at the time limits are already part of ``rewards``."""
+        self.observations[:] = observations.reshape(self.observations.shape)
+        self.episode_starts[:], self.actions[:] = episode_starts, actions.reshape(self.actions.shape)
+        self.rewards[:], self.values[:], self.log_probs[:] = rewards, values, log_probs
+        self.masks = [] if masks is None else list(masks.reshape(self.buffer_size, self.n_envs, -1).copy())
+        self.bootstraps, self.pos = cuts, self.buffer_size
+
     def bootstrap(self, rewards: np.ndarray, envs: np.ndarray, observations: Observations, values: np.ndarray) -> None:
         """Add the value of the true last ``observations`` of ``envs`` to this step's ``rewards``, as stock does."""
         rewards[envs] += self.gamma * values

@@ -12,12 +12,11 @@ from pathlib import Path
 from time import monotonic
 from typing import Any
 
-from stable_baselines3.common.callbacks import BaseCallback
-
 from sb3_a2c_variants.a2c import A2CVariant
 from sb3_a2c_variants.common.rules import NONE, POSITIVE, whole
 from sb3_a2c_variants.envs.remote import processes_under, shielded_from
 from sb3_a2c_variants.persistence.archive import Archive, Damaged
+from sb3_a2c_variants.training.callbacks import OccasionalCallback
 
 NAME = re.compile(r"checkpoint_(\d+)\.zip")
 ENDING = {signal.SIGTERM, signal.SIGINT}
@@ -46,7 +45,7 @@ def _is_whole(path: Path) -> bool:
         return False
 
 
-class AutoCheckpoint(BaseCallback):
+class AutoCheckpoint(OccasionalCallback):
     """
     Writes ``folder/checkpoint_STEP.zip`` between updates, and when ``learn()`` ends without an error.
 
@@ -109,6 +108,9 @@ class AutoCheckpoint(BaseCallback):
         if self.model.env is not None and (processes := processes_under(self.model.env)):
             until_learn_ends.enter_context(shielded_from(SIGNALS, processes))
         until_learn_ends.push(self._write_if_cut_short)
+
+    def steps_until_needed(self) -> float:
+        return self._due_step - self.model.num_timesteps
 
     def _on_rollout_start(self) -> None:
         is_due = self._received or self.model.num_timesteps >= self._due_step or monotonic() >= self._due_time

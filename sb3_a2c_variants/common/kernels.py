@@ -64,6 +64,8 @@ def subkernel(function: Function, allocates: bool = True) -> Function:
 # For functions that make no array. Numba then counts no references to views, which is half a small layer's time.
 lean_kernel = partial(kernel, allocates=False)
 lean_subkernel = partial(subkernel, allocates=False)
+# Such a function cannot return a view, unless it becomes part of its caller.
+inlined: Any = numba.njit(inline="always")
 
 
 def is_large(weights: int) -> bool:

@@ -75,11 +75,11 @@ class FusedOptimizer(Optimizer):
         padded_sizes = [-(-parameter.numel() // LINE) * LINE for parameter in self.parameters]
         self._bounds = np.cumsum([0, *padded_sizes], dtype=np.int64)
         size, tables = int(self._bounds[-1]), 1 + len(self._rule.averages)
-        self._state = _aligned_zeros(tables * size + len(self.parameters))
+        self._state = aligned_zeros(tables * size + len(self.parameters))
         self._tables, self._steps = self._state[: tables * size].reshape(tables, size), self._state[tables * size :]
         self._tables[1] = self._rule.first_average
-        self.weights, self.gradients = self._tables[0], _aligned_zeros(size)
-        self._step = sized_for(size, _step)
+        self.weights, self.gradients = self._tables[0], aligned_zeros(size)
+        self._step = sized_for(size, clip_and_step)
         self._own_roles = np.full(len(self.parameters), ACTOR, np.int64)
         self._roles = self._own_roles.copy()
         self._gradient_views = [self._view(self.gradients, index) for index in range(len(self.parameters))]
@@ -90,6 +90,9 @@ class FusedOptimizer(Optimizer):
         self._options = dict(self._group)
         momentum, decay = self._group.get("betas") or (0.0, self._group["alpha"])
         self._constants = np.array([decay, momentum, self._group["eps"], self._group["weight_decay"]], float)
+        arrays = self._tables, self._steps, self.gradients, self._bounds, self._roles, self._constants
+        self.arrays = (self._rule.code, *arrays)
+        """The first arguments of :func:`clip_and_step`."""
         states = [self.stock.state[parameter] for parameter in self.parameters]
         replaced = [(type(self.stock), "step"), (type(self.stock), "zero_grad"), (th.nn.utils, "clip_grad_norm_")]
         self._watch = Watch([vars(self.stock), self.stock.state, *states], self.parameters, methods=replaced)
@@ -122,18 +125,8 @@ class FusedOptimizer(Optimizer):
 
     def step(self, critic_learning_rate: float | None, max_grad_norm: float) -> float:
         learning_rate = float(self._group["lr"])
-        return self._step(
-            self._rule.code,
-            self._tables,
-            self._steps,
-            self.gradients,
-            self._bounds,
-            self._roles,
-            self._constants,
-            learning_rate,
-            learning_rate if critic_learning_rate is None else critic_learning_rate,
-            max_grad_norm,
-        )
+        critic_rate = learning_rate if critic_learning_rate is None else critic_learning_rate
+        return self._step(*self.arrays, learning_rate, critic_rate, max_grad_norm)
 
     def is_current(self) -> bool:
         self._options["lr"] = self._group["lr"]
@@ -164,14 +157,14 @@ class FusedOptimizer(Optimizer):
             state[name] = view.copy_(th.as_tensor(state[name])) if name in state else view
 
 
-def _aligned_zeros(size: int) -> np.ndarray:
+def aligned_zeros(size: int) -> np.ndarray:
     zeros = np.zeros(size + LINE, np.float32)
     start = -zeros.ctypes.data // zeros.itemsize % LINE
     return zeros[start : start + size]
 
 
 @lean_kernel
-def _step(
+def clip_and_step(
     rule: int,
     tables: np.ndarray,
     steps: np.ndarray,

@@ -35,6 +35,16 @@ class Noise:
         self._normal = block[count:]
         return block[:count]
 
+    def for_steps(self, steps: int, count: int, normal: bool) -> np.ndarray:
+        """A row for each step, with what a call of :meth:`normal` or :meth:`uniform` at each would give."""
+        draw, pieces, missing = self.normal if normal else self.uniform, [], steps
+        while missing:
+            pieces.append(draw(count))  # It may begin a new block.
+            more = min(missing - 1, len(self._normal if normal else self._uniform) // count)
+            pieces.append(draw(more * count))
+            missing -= 1 + more
+        return np.concatenate(pieces).reshape(steps, count)
+
     def new_seed(self) -> int:
         return int(self.generator.integers(2**30))
 

@@ -1,5 +1,7 @@
 """SB3's contract with callbacks: the ``locals`` that they see, and finding those inside a list or an event."""
 
+import math
+from abc import abstractmethod
 from collections import UserDict
 from collections.abc import Iterator
 from typing import Any
@@ -12,6 +14,7 @@ from sb3_a2c_variants.common.overrides import overridden
 from sb3_a2c_variants.common.spaces import map_parts
 
 TENSORS = frozenset({"obs_tensor", "values", "log_probs"})
+HOOKS = ("on_step", "_on_step", "on_rollout_start", "_on_rollout_start", "on_rollout_end", "_on_rollout_end")
 
 
 class Locals(UserDict[str, Any]):
@@ -55,6 +58,42 @@ class Locals(UserDict[str, Any]):
 def listens(callback: BaseCallback) -> bool:
     """``False`` for the stand-in that SB3 makes of ``callback=None``."""
     return type(callback) is not ConvertCallback or callback.callback is not None
+
+
+class OccasionalCallback(BaseCallback):
+    """
+    A callback that need not see each step, so that a compiled environment can train at full speed under it.
+
+    It may then be shown many rollouts and updates as one: ``_on_rollout_start``, one ``_on_step`` before any step is
+    taken, and ``_on_rollout_end``. ``locals`` has no step's data. On other environments it is called as usual.
+    """
+
+    @abstractmethod
+    def steps_until_needed(self) -> float:
+        """It is called again at the first rollout that starts this many steps from now, or sooner."""
+
+    def on_unseen_updates(self, figures: dict[str, np.ndarray]) -> None:
+        """The ``train/`` figures of the updates in between. Those of the last one are in the logger, as usual."""
+
+    @property
+    def needs_each_step(self) -> bool:
+        """True for a subclass or a patch that has changed a hook, but not :meth:`steps_until_needed`."""
+        author = next(each for each in type(self).__mro__ if "steps_until_needed" in vars(each))
+        return any(getattr(getattr(self, name), "__func__", None) is not getattr(author, name) for name in HOOKS)
+
+
+def needs_each_step(callback: BaseCallback) -> bool:
+    if type(callback) is CallbackList:
+        return bool(overridden(callback, CallbackList, *HOOKS)) or any(map(needs_each_step, callback.callbacks))
+    return callback.needs_each_step if isinstance(callback, OccasionalCallback) else listens(callback)
+
+
+def occasional_in(callback: BaseCallback) -> list[OccasionalCallback]:
+    return [member for member in members(callback) if isinstance(member, OccasionalCallback)]
+
+
+def steps_until_needed(callback: BaseCallback) -> float:
+    return min((member.steps_until_needed() for member in occasional_in(callback)), default=math.inf)
 
 
 def members(callback: BaseCallback) -> Iterator[BaseCallback]:

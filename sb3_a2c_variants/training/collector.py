@@ -14,8 +14,10 @@ from sb3_a2c_variants.common.kernels import all_finite
 from sb3_a2c_variants.common.spaces import Observations, checked_masks, choice_bounds, map_parts, parts, stack
 from sb3_a2c_variants.engines import Engine, EngineSelector
 from sb3_a2c_variants.engines.noise import Noise
+from sb3_a2c_variants.engines.numba.engine import NumbaEngine
 from sb3_a2c_variants.envs.stepping import Stepper
-from sb3_a2c_variants.training.callbacks import Locals, listens
+from sb3_a2c_variants.training.callbacks import Locals, listens, needs_each_step
+from sb3_a2c_variants.training.compiled.rollout import CompiledRollout
 from sb3_a2c_variants.training.settings import Settings
 
 # With full_episodes, an episode may last until the first of these is reached.
@@ -54,6 +56,7 @@ class Collector:
     """
 
     _postponed: tuple[Callable[[], None], ...] = ()
+    _compiled: tuple[Any, Any] = None, None
 
     def __init__(self, engines: EngineSelector, noise: Noise, first_env: int = 0) -> None:
         self.engines, self.noise, self.first_env = engines, noise, first_env
@@ -98,12 +101,13 @@ class Collector:
             shown = self._locals_of(callback)
             shown.data["rollout_buffer"], shown.data["n_rollout_steps"] = buffer, n_steps
             callback.on_rollout_start()
-        if self.engines.watching:
-            buffer.find_own_methods()
-            self._stepper.refresh()
+        self.refresh(buffer)
         try:
-            self.phase = Phase.COLLECTING
-            if not self._play(callback, shown, buffer):
+            if compiled := self.compiled_rollout(callback, buffer, n_steps):
+                if self.cancelled or not (shown is None or callback.on_step()):
+                    return False
+                self.play_compiled(compiled, buffer)
+            elif not self._play(callback, shown, buffer):
                 self.phase = Phase.PAUSED if buffer.pos else Phase.IDLE
                 return False
             last_values = self.engines.engine.values(self.observations, self.memory)
@@ -118,6 +122,52 @@ class Collector:
             shown.show_to(callback)
             callback.on_rollout_end()
         return True
+
+    def compiled_rollout(self, callback: BaseCallback, buffer: VariantBuffer, n_steps: int) -> CompiledRollout | None:
+        """What can play the next rollout without returning to Python, unless that would skip something."""
+        env, settings = self._stepper.compiled_env, self._run.settings
+        if env is None or settings.full_episodes or self.phase is Phase.PAUSED or self._log_every_step:
+            return None
+        engine = self.engines.current()
+        if not (isinstance(engine, NumbaEngine) and engine.is_composable):
+            return None
+        if needs_each_step(callback) or not buffer.own_methods.isdisjoint(("add", "reset")):
+            return None
+        key = env, engine, n_steps, bool(settings.use_masking), settings.stats_window_size
+        if key != self._compiled[0]:
+            self._compiled = key, CompiledRollout(*key)
+        return self._compiled[1]
+
+    def play_compiled(
+        self, compiled: CompiledRollout, buffer: VariantBuffer, rollouts: int = 1, kernel: Any = None
+    ) -> bool:
+        """Leave the last of some rollouts in ``buffer``. Return ``False`` if ``kernel`` found a fault of its own."""
+        position, self.observations = (self.observations, self.episode_starts), None
+        first_step, n_envs, batch = self._run.num_timesteps, self.env.num_envs, compiled.env.batch
+
+        def locate(index: int) -> str:
+            return f"environment {self.first_env + index} at step {first_step + (compiled.steps_taken + 1) * n_envs}"
+
+        try:
+            try:
+                is_sound = compiled.run(position, self.noise, float(buffer.gamma), rollouts, kernel)
+            except Exception as error:
+                raise batch.explained(error, locate) from None
+            if not is_sound:
+                compiled.raise_if_no_action(locate, self.first_env)
+                return False
+        finally:
+            steps, infos = compiled.counts()
+            self._run.num_timesteps += steps
+            self._run.log_episodes(infos, [True] * len(infos))
+        self.observations, self.episode_starts = compiled.store_in(buffer)
+        return True
+
+    def refresh(self, buffer: VariantBuffer) -> None:
+        """Notice what a user's code has patched."""
+        if self.engines.watching:
+            buffer.find_own_methods()
+            self._stepper.refresh()
 
     def can_go_on(self, buffer: VariantBuffer, settings: Settings) -> bool:
         """Whether ``buffer`` holds a paused rollout that was begun under the same rules."""
@@ -172,7 +222,7 @@ class Collector:
         settings, lengths = run.settings, buffer.episode_lengths
         mask_bounds = choice_bounds(buffer.action_space) if settings.use_masking else None
         sde_period = settings.sde_sample_freq if settings.sde_sample_freq > 0 else 2**62
-        masks, going_on = None, True
+        masks, going_on, self.phase = None, True, Phase.COLLECTING
         while going_on and (buffer.pos < buffer.buffer_size if lengths is None else self._episodes_go_on(buffer)):
             if self.cancelled:
                 return False

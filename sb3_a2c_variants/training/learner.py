@@ -101,6 +101,21 @@ class Learner:
         settings = self.settings
         return bool(settings.natural_gradient or settings.normalize_observations or settings.normalize_values)
 
+    @property
+    def is_made_of_kernels(self) -> bool:
+        """Whether ``compiled/updates.py`` makes the update that :meth:`update` would. A new variant may end that."""
+        settings = self.settings
+        return settings.stop_gradient and not (self.needs_newest_weights or self.tuner or settings.probability_floor)
+
+    @property
+    def checks_scale(self) -> bool:
+        """Not for a model that was loaded far into its run, and only in the first of A3C's workers."""
+        return self.n_updates < SAMPLES and self._scale_hint.samples_left > 0 and self.first_env == 0
+
+    def check_scale(self, buffer: VariantBuffer) -> None:
+        if self.checks_scale:
+            self._scale_hint.observe(buffer, self.settings)
+
     def schedule_learning_rate(self, progress: Progress) -> None:
         rate = progress.value("learning_rate", self.settings.learning_rate)
         update_learning_rate(self.engines.policy.optimizer, rate)
@@ -120,9 +135,7 @@ class Learner:
             refuse_own_rollout(settings, engine.policy)
         batch = buffer.batch(with_bootstraps=vtrace or not settings.stop_gradient)
         counted, samples, divisor = self._counted(buffer)
-        # Not for a model that was loaded far into its run, and only in the first of A3C's workers.
-        if self.n_updates < SAMPLES and self._scale_hint.samples_left > 0 and self.first_env == 0:
-            self._scale_hint.observe(buffer, settings)
+        self.check_scale(buffer)
 
         # The statistics move first, so that even the first update is made in standard units.
         if settings.normalize_observations:
@@ -153,7 +166,7 @@ class Learner:
             bool(settings.baseline),
             bool(settings.normalize_advantage),
             self.advantage_variance,
-            self._share_of_earlier_advantages(samples),
+            share_of_earlier_advantages(self.n_updates, samples) if settings.normalize_advantage == "running" else 0.0,
             unit,
             derivatives,
         )
@@ -181,7 +194,7 @@ class Learner:
         shortfall = self._entropy_shortfall(gradient, progress) if self.tuner else 0.0
         figures = (self._natural_step if settings.natural_gradient else self._optimizer_step)(gradient, progress)
         if not math.isfinite(figures["train/grad_norm"]):
-            raise self._divergence(gradient, progress)
+            raise self.divergence(gradient.derivatives, progress.steps)
 
         self.n_updates += 1
         self.advantage_variance = gradient.advantage_variance
@@ -191,15 +204,8 @@ class Learner:
             mean = self.mean_batch_size or gradient.samples
             self.mean_batch_size = mean + BATCH_SIZE_SMOOTHING * (gradient.samples - mean)
 
-        figures |= {
-            "train/n_updates": self.n_updates,
-            "train/explained_variance": gradient.explained_variance,
-            "train/entropy_loss": -gradient.entropy,
-            "train/policy_loss": gradient.policy_loss,
-            "train/value_loss": gradient.value_loss,
-            "train/entropy": gradient.entropy,
-            "train/ent_coef": gradient.ent_coef,
-        }
+        losses = gradient.policy_loss, gradient.entropy, gradient.value_loss, gradient.explained_variance
+        figures |= loss_figures(self.n_updates, *losses, gradient.ent_coef)
         if (log_std := engine.log_std()) is not None:
             figures["train/std"] = float(np.add.reduce(np.exp(log_std), None)) / log_std.size
         return figures
@@ -259,11 +265,6 @@ class Learner:
         counted = np.arange(buffer.buffer_size)[:, None] < buffer.episode_lengths
         return counted.ravel(), int(buffer.episode_lengths.sum()), float(usual_size)
 
-    def _share_of_earlier_advantages(self, samples: int) -> float:
-        if self.settings.normalize_advantage != "running":
-            return 0.0
-        return min(self.n_updates / (self.n_updates + 1), math.exp(-samples / ADVANTAGE_MEMORY))
-
     def _entropy_shortfall(self, gradient: Gradient, progress: Progress) -> float:
         """In nats for each action dimension."""
         space, target = self.engines.policy.action_space, self.settings.target_entropy
@@ -273,12 +274,32 @@ class Learner:
         nats = auto_target(space, masks) if target == "auto" else progress.value("target_entropy", target)
         return (nats - gradient.entropy) / math.prod(space.shape or ())
 
-    def _divergence(self, gradient: Gradient, progress: Progress) -> Divergence:
+    def divergence(self, derivatives: np.ndarray, steps: int) -> Divergence:
         """The error points at the last sample that is not finite, or else at the largest."""
-        sizes = np.nan_to_num(np.abs(gradient.derivatives), nan=np.inf, posinf=np.inf).max(axis=0)
+        sizes = np.nan_to_num(np.abs(derivatives), nan=np.inf, posinf=np.inf).max(axis=0)
         steps_back, env = divmod(int(sizes.ravel()[::-1].argmax()), n_envs := sizes.shape[1])
-        env, step = self.first_env + n_envs - 1 - env, progress.steps - steps_back * n_envs
+        env, step = self.first_env + n_envs - 1 - env, steps - steps_back * n_envs
         return Divergence.of("gradient", f"environment {env} at step {step}")
+
+
+def share_of_earlier_advantages(n_updates: int, samples: int) -> float:
+    """In the variance for ``normalize_advantage="running"``."""
+    return min(n_updates / (n_updates + 1), math.exp(-samples / ADVANTAGE_MEMORY))
+
+
+def loss_figures(
+    n_updates: Any, policy_loss: Any, entropy: Any, value_loss: Any, explained_variance: Any, ent_coef: Any
+) -> dict[str, Any]:
+    """Under the logger's keys. Each is a number, or an array with one for each of several updates."""
+    return {
+        "train/n_updates": n_updates,
+        "train/explained_variance": explained_variance,
+        "train/entropy_loss": -entropy,
+        "train/policy_loss": policy_loss,
+        "train/value_loss": value_loss,
+        "train/entropy": entropy,
+        "train/ent_coef": ent_coef,
+    }
 
 
 @cache

@@ -28,7 +28,7 @@ class Categorical(Distribution):
         count = rows * self._dimensions
         actions, log_probs = np.empty(count, INT64), np.empty(rows, FLOAT32)
         draws = GREEDY if noise is None else noise.uniform(count)
-        _choose(logits, NO_MASKS if masks is None else masks, self._bounds, draws, self._odds, actions, log_probs)
+        choose(logits, NO_MASKS if masks is None else masks, self._bounds, draws, self._odds, actions, log_probs)
         return (actions if self._is_scalar else actions.reshape(rows, -1)), log_probs
 
     def mode(self, head: Head, masks: np.ndarray | None) -> np.ndarray:
@@ -40,11 +40,13 @@ class Categorical(Distribution):
         logits = head.outputs
         terms, slopes = np.empty((2, len(logits)), FLOAT32), np.empty((2, *logits.shape), FLOAT32)
         actions = np.ascontiguousarray(actions, INT64)
-        _evaluate(logits, NO_MASKS if masks is None else masks, self._bounds, actions, self._odds, terms, slopes)
+        fill_terms_and_slopes(
+            logits, NO_MASKS if masks is None else masks, self._bounds, actions, self._odds, terms, slopes
+        )
 
         def backward(d_log_probs: np.ndarray, d_entropies: np.ndarray) -> tuple[np.ndarray, None]:
             d_logits = np.empty(logits.shape, FLOAT32)
-            _chain(slopes, d_log_probs, d_entropies, d_logits)
+            chain(slopes, d_log_probs, d_entropies, d_logits)
             return d_logits, None
 
         return terms[0], terms[1], backward
@@ -104,7 +106,7 @@ def _times(log_part: float, plain_part: float, factor: float) -> tuple[float, fl
 
 
 @lean_kernel
-def _choose(
+def choose(
     logits: np.ndarray,
     masks: np.ndarray,
     bounds: np.ndarray,
@@ -135,7 +137,7 @@ def _choose(
 
 
 @lean_kernel
-def _evaluate(
+def fill_terms_and_slopes(
     logits: np.ndarray,
     masks: np.ndarray,
     bounds: np.ndarray,
@@ -176,7 +178,7 @@ def _evaluate(
 
 
 @lean_kernel
-def _chain(slopes: np.ndarray, d_log_probs: np.ndarray, d_entropies: np.ndarray, d_logits: np.ndarray) -> None:
+def chain(slopes: np.ndarray, d_log_probs: np.ndarray, d_entropies: np.ndarray, d_logits: np.ndarray) -> None:
     assert len(d_log_probs) == len(d_entropies) == len(d_logits)
     for row in range(d_logits.shape[0]):
         for j in range(d_logits.shape[1]):

@@ -24,7 +24,7 @@ class Gaussian(Distribution):
     def sample(self, head: Head, masks: np.ndarray | None, noise: Noise) -> tuple[np.ndarray, np.ndarray]:
         means, stds = head.outputs, np.exp(head.log_std)[None]
         actions = np.empty(means.shape, np.float32)
-        _shift_and_scale(means, stds, noise.normal(means.size), actions)
+        shift_and_scale(means, stds, noise.normal(means.size), actions)
         return actions.reshape(self._batch_shape), _terms(means, stds, actions)[0]
 
     def mode(self, head: Head, masks: np.ndarray | None) -> np.ndarray:
@@ -126,7 +126,7 @@ class StateDependent(Gaussian):
 
 def _terms(means: np.ndarray, stds: np.ndarray, actions: np.ndarray) -> np.ndarray:
     terms = np.empty((2, len(means)), np.float32)
-    _fill_terms(means, stds, actions, terms)
+    fill_terms(means, stds, actions, terms)
     return terms
 
 
@@ -134,7 +134,7 @@ def _backward(
     means: np.ndarray, stds: np.ndarray, actions: np.ndarray, d_log_probs: np.ndarray, d_entropies: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
     d_means, d_log_stds = np.empty(means.shape, np.float32), np.zeros(stds.shape, np.float32)
-    _fill_derivatives(means, stds, actions, d_log_probs, d_entropies, d_means, d_log_stds)
+    fill_derivatives(means, stds, actions, d_log_probs, d_entropies, d_means, d_log_stds)
     return d_means, d_log_stds
 
 
@@ -159,7 +159,7 @@ def _add_product(left: np.ndarray, right: np.ndarray, out: np.ndarray) -> None:
 
 
 @lean_kernel
-def _shift_and_scale(means: np.ndarray, stds: np.ndarray, draws: np.ndarray, actions: np.ndarray) -> None:
+def shift_and_scale(means: np.ndarray, stds: np.ndarray, draws: np.ndarray, actions: np.ndarray) -> None:
     rows, width = means.shape
     assert stds.shape == (1, width)
     for row in range(rows):
@@ -168,7 +168,7 @@ def _shift_and_scale(means: np.ndarray, stds: np.ndarray, draws: np.ndarray, act
 
 
 @lean_kernel
-def _fill_terms(means: np.ndarray, stds: np.ndarray, actions: np.ndarray, terms: np.ndarray) -> None:
+def fill_terms(means: np.ndarray, stds: np.ndarray, actions: np.ndarray, terms: np.ndarray) -> None:
     """With z = (a - mean) / std: log pi(a) = -z^2 / 2 - log(std * sqrt(2 pi)), H = 1 / 2 + log(std * sqrt(2 pi))."""
     assert actions.shape == means.shape and stds.shape[1] == means.shape[1]
     for row in range(means.shape[0]):
@@ -182,7 +182,7 @@ def _fill_terms(means: np.ndarray, stds: np.ndarray, actions: np.ndarray, terms:
 
 
 @lean_kernel
-def _fill_derivatives(
+def fill_derivatives(
     means: np.ndarray,
     stds: np.ndarray,
     actions: np.ndarray,

@@ -1,27 +1,33 @@
 """SB3's standard MLP policies, compiled."""
 
 from contextlib import AbstractContextManager
+from functools import cached_property
 from typing import Any
 
 import numpy as np
+from gymnasium import spaces
 from stable_baselines3.common.policies import ActorCriticPolicy, MultiInputActorCriticPolicy
+from stable_baselines3.common.preprocessing import is_image_space
 from stable_baselines3.common.torch_layers import CombinedExtractor, FlattenExtractor
 from torch import nn
 
 from sb3_a2c_variants.buffer import Batch, Memory
-from sb3_a2c_variants.common.kernels import COMPILES, FLOAT32
+from sb3_a2c_variants.common.kernels import COMPILES, FLOAT32, INT64
 from sb3_a2c_variants.common.overrides import overridden
-from sb3_a2c_variants.common.spaces import Observations
+from sb3_a2c_variants.common.spaces import COUNTING, Observations, choice_bounds
 from sb3_a2c_variants.common.threads import limited_threads
 from sb3_a2c_variants.compat.torch import has_global_hook, has_gradient_hook, has_hook
 from sb3_a2c_variants.engines.activations import IDENTITY, activation_code, has_settings
 from sb3_a2c_variants.engines.base import NetworkEngine, NetworkOutputs
 from sb3_a2c_variants.engines.distributions import Distribution, Head
+from sb3_a2c_variants.engines.distributions.categorical import Categorical
+from sb3_a2c_variants.engines.distributions.normal import Gaussian
 from sb3_a2c_variants.engines.fused_optimizer import FusedOptimizer, why_not_fused
+from sb3_a2c_variants.engines.numba.composable import Networks
 from sb3_a2c_variants.engines.numba.features import feature_encoder
 from sb3_a2c_variants.engines.numba.mlp import ActingPass, Mlp
 from sb3_a2c_variants.engines.towers import Pass, Tower, towers_of, why_not_towers
-from sb3_a2c_variants.normalization import PopArt, normalizing
+from sb3_a2c_variants.normalization import Normalizing, PopArt, normalizing, standardizers_of
 
 POLICIES = (ActorCriticPolicy, MultiInputActorCriticPolicy)
 EXTRACTOR_PARTS = (FlattenExtractor, CombinedExtractor, nn.ModuleDict, nn.Flatten)
@@ -46,6 +52,7 @@ class NumbaEngine(NetworkEngine):
         self._adjustable_activations = [module for module in actor + critic if has_settings(module)]
         self._acting = ActingPass(self._actor_net, self._critic_net, 1)
         self._pop_art = policy.value_net if isinstance(policy.value_net, PopArt) else None
+        self._standardizer = standardizers_of(policy).get(None)
         self._log_std = self._d_log_std = None
         if hasattr(policy, "log_std"):
             self._log_std = policy.log_std.detach().numpy()
@@ -61,6 +68,43 @@ class NumbaEngine(NetworkEngine):
 
     def log_std(self) -> np.ndarray | None:
         return self._log_std
+
+    @cached_property
+    def is_composable(self) -> bool:
+        """Whether :meth:`networks` describes all of the policy."""
+        policy = self.policy
+        return (
+            type(self.distribution) in (Categorical, Gaussian)
+            and not (isinstance(policy.observation_space, spaces.Dict) or is_image_space(policy.observation_space))
+            and not (policy.squash_output and overridden(policy, Normalizing, "unscale_action"))
+        )
+
+    def networks(self) -> Networks:
+        """The policy for the kernels of ``composable.py``. It holds until a normaliser is updated."""
+        networks = self._plain_networks
+        if self._standardizer is not None:
+            networks = networks._replace(moments=self._standardizer.moments.numpy().reshape(3, -1))
+        if self._pop_art is not None:
+            networks = networks._replace(value_scale=tuple(self._pop_art.moments.tolist()[:2]))
+        return networks
+
+    @cached_property
+    def _plain_networks(self) -> Networks:
+        space: Any = self.policy.observation_space
+        is_counting, no_integers, no_floats = isinstance(space, COUNTING), np.empty(0, INT64), np.empty(0, FLOAT32)
+        return Networks(
+            weights=self.optimizer.weights,
+            gradients=self.optimizer.gradients,
+            actor=self._actor_net.layers,
+            critic=self._critic_net.layers,
+            starts=np.array(space.start, INT64).ravel() if is_counting else no_integers,
+            columns=choice_bounds(space) if is_counting else no_integers,
+            moments=np.empty((3, 0)),
+            value_scale=(0.0, 1.0),
+            bounds=choice_bounds(self.policy.action_space) if self._log_std is None else no_integers,
+            log_std=no_floats if self._log_std is None else self._log_std,
+            d_log_std=no_floats if self._d_log_std is None else self._d_log_std,
+        )
 
     def values(self, observations: Observations, memory: Memory) -> np.ndarray:
         return self._true_values(self._critic_net.forward(self._features(observations))[0].ravel())

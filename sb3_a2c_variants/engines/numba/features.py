@@ -33,7 +33,7 @@ def _encoder(space: spaces.Space, normalize_images: bool, standardizer: Standard
 
         def one_hot(observations: np.ndarray) -> np.ndarray:
             features = np.zeros((len(observations), bounds[-1]), FLOAT32)
-            if not _set_ones(np.ascontiguousarray(observations, INT64).ravel(), starts, bounds, features):
+            if not set_ones(np.ascontiguousarray(observations, INT64).ravel(), starts, bounds, features):
                 zero_based(observations, space)  # It names the observation in its error.
             return features
 
@@ -44,12 +44,12 @@ def _encoder(space: spaces.Space, normalize_images: bool, standardizer: Standard
 
 
 @lean_kernel
-def _set_ones(indices: np.ndarray, starts: np.ndarray, bounds: np.ndarray, features: np.ndarray) -> bool:
+def set_ones(indices: np.ndarray, starts: np.ndarray, bounds: np.ndarray, features: np.ndarray) -> bool:
     """Return whether every index lies in the space."""
     assert len(indices) == len(features) * len(starts)
     for row in range(len(features)):
         for d in range(len(starts)):
-            column = bounds[d] + indices[row * len(starts) + d] - starts[d]
+            column = bounds[d] + int(indices[row * len(starts) + d]) - starts[d]
             if not bounds[d] <= column < bounds[d + 1]:
                 return False
             features[row, column] = 1
@@ -59,12 +59,12 @@ def _set_ones(indices: np.ndarray, starts: np.ndarray, bounds: np.ndarray, featu
 def _standardized(standardizer: Standardizer, encode: Encoder, observations: np.ndarray) -> np.ndarray:
     raw = encode(observations)
     features = np.empty_like(raw)
-    _standardize(raw, standardizer.moments.numpy().reshape(3, -1), CLIP, features)
+    standardize(raw, standardizer.moments.numpy().reshape(3, -1), CLIP, features)
     return features
 
 
 @lean_kernel
-def _standardize(raw: np.ndarray, moments: np.ndarray, clip: float, features: np.ndarray) -> None:
+def standardize(raw: np.ndarray, moments: np.ndarray, clip: float, features: np.ndarray) -> None:
     assert raw.shape[1] == moments.shape[1]
     for row in range(len(raw)):
         for j in range(raw.shape[1]):

@@ -2,13 +2,15 @@
 
 from functools import partial
 from itertools import pairwise
+from typing import Any
 
 import numpy as np
 from torch import nn
 
-from sb3_a2c_variants.common.kernels import FLOAT32, lean_kernel, lean_subkernel, sized_for, subkernel
+from sb3_a2c_variants.common.kernels import FLOAT32, inlined, lean_kernel, lean_subkernel, sized_for
 from sb3_a2c_variants.engines.activations import activate
 from sb3_a2c_variants.engines.fused_optimizer import FusedOptimizer
+from sb3_a2c_variants.engines.numba.products import LANES, SMALL_LAYER, multiply, multiply_small
 
 # The columns of ``Mlp.layers``. UNITS counts the hidden units before this layer's own.
 WEIGHT, BIAS, FAN_IN, FAN_OUT, ACTIVATION, UNITS = range(6)
@@ -31,7 +33,7 @@ class Mlp:
         self.layers = np.array(rows, dtype=np.int64)
         _, _, self._latent_dim, self.output_dim, _, self.hidden_units = rows[-1]
         self.weights, self._gradients = optimizer.weights, optimizer.gradients
-        self._forward, self._backward = sized_for(len(self.weights), _forward), sized_for(len(self.weights), _backward)
+        self._forward, self._backward = sized_for(len(self.weights), _forward), sized_for(len(self.weights), backward)
 
     def forward(self, inputs: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The outputs, and for ``backward`` the hidden units, their slopes, and room for their derivatives."""
@@ -55,7 +57,7 @@ class Mlp:
 
     def backward(self, inputs: np.ndarray, hidden: np.ndarray, d_outputs: np.ndarray) -> None:
         """Write the gradient of every layer."""
-        self._backward(self.weights, self._gradients, self.layers, inputs, hidden, d_outputs)
+        self._backward(self.weights, None, self._gradients, self.layers, inputs, hidden, d_outputs)
 
 
 class ActingPass:
@@ -92,55 +94,103 @@ def _forward_both(
 def _forward(
     weights: np.ndarray, layers: np.ndarray, inputs: np.ndarray, hidden: np.ndarray, outputs: np.ndarray
 ) -> None:
-    rows, x = len(inputs), inputs
+    forward_rows(weights, None, layers, inputs, hidden, outputs, np.int64(0), len(inputs))
+
+
+@lean_subkernel
+def forward_rows(
+    weights: np.ndarray,
+    transposed: Any,
+    layers: np.ndarray,
+    inputs: np.ndarray,
+    hidden: np.ndarray,
+    outputs: np.ndarray,
+    first: int,
+    last: int,
+) -> None:
+    """
+    The forward pass of some rows. ``hidden`` is laid out for all of them.
+
+    :param transposed: From :func:`transpose_small_layers`, with which those layers do without BLAS. Or ``None``.
+    """
+    rows, x = last - first, inputs[first:last]
     for index in range(len(layers)):
         layer, is_last = layers[index], index == len(layers) - 1
-        fan_in, fan_out = layer[FAN_IN], layer[FAN_OUT]
-        start, stop = rows * layer[UNITS], rows * (layer[UNITS] + fan_out)
-        weight = weights[layer[WEIGHT] : layer[WEIGHT] + fan_out * fan_in].reshape((fan_out, fan_in))
-        bias = weights[layer[BIAS] : layer[BIAS] + fan_out]
-        y = outputs if is_last else hidden[0, start:stop].reshape((rows, fan_out))
-        _affine(x, weight, bias, y)
+        fan_out = layer[FAN_OUT]
+        start = len(inputs) * layer[UNITS] + first * fan_out
+        stop = start + rows * fan_out
+        y = outputs[first:last] if is_last else hidden[0, start:stop].reshape((rows, fan_out))
+        _affine(x, layer, weights, transposed, y)
         if not is_last:
             activate(layer[ACTIVATION], hidden[0, start:stop], hidden[1, start:stop])
         x = y
 
 
 @lean_subkernel
-def _affine(x: np.ndarray, weight: np.ndarray, bias: np.ndarray, y: np.ndarray) -> None:
+def _affine(x: np.ndarray, layer: np.ndarray, weights: np.ndarray, transposed: Any, y: np.ndarray) -> None:
     """y = x @ weight.T + bias"""
+    weight, bias = _matrix(weights, layer), weights[layer[BIAS] : layer[BIAS] + layer[FAN_OUT]]
     fan_out, fan_in = weight.shape
     assert x.shape[1] == fan_in and len(bias) == fan_out and y.shape == (len(x), fan_out)
-    if len(x) == 1:  # A call to BLAS takes longer than one row does.
-        for j in range(fan_out):
-            total = bias[j]
-            for k in range(fan_in):
-                total += x[0, k] * weight[j, k]
-            y[0, j] = total
+    is_small = transposed is not None and weight.size <= SMALL_LAYER
+    if len(x) == 1 or (is_small and fan_out < LANES):  # A call to BLAS takes longer than these do.
+        for row in range(len(x)):
+            for j in range(fan_out):
+                total = bias[j]
+                for k in range(fan_in):
+                    total += x[row, k] * weight[j, k]
+                y[row, j] = total
         return
-    _multiply(x, weight.T, y)
+    if transposed is not None and is_small:
+        multiply_small(x, _matrix(transposed, layer).reshape((fan_in, fan_out)), y)
+    else:
+        multiply(x, weight.T, y)
     for row in range(len(x)):
         for j in range(fan_out):
             y[row, j] += bias[j]
 
 
+@lean_subkernel
+def transpose_small_layers(weights: np.ndarray, layers: np.ndarray, transposed: np.ndarray) -> None:
+    for layer in layers:
+        weight = _matrix(weights, layer)
+        if weight.size <= SMALL_LAYER:
+            target = _matrix(transposed, layer).reshape((layer[FAN_IN], layer[FAN_OUT]))
+            for k in range(layer[FAN_IN]):
+                for j in range(layer[FAN_OUT]):
+                    target[k, j] = weight[j, k]
+
+
+@inlined
+def _matrix(flat: np.ndarray, layer: np.ndarray) -> np.ndarray:
+    fan_in, fan_out = layer[FAN_IN], layer[FAN_OUT]
+    return flat[layer[WEIGHT] : layer[WEIGHT] + fan_out * fan_in].reshape((fan_out, fan_in))
+
+
 @lean_kernel
-def _backward(
+def backward(
     weights: np.ndarray,
+    transposed: Any,
     gradients: np.ndarray,
     layers: np.ndarray,
     inputs: np.ndarray,
     hidden: np.ndarray,
     d_outputs: np.ndarray,
 ) -> None:
+    """:param transposed: As in :func:`forward_rows`."""
     rows, d_y = len(inputs), d_outputs
     for index in range(len(layers) - 1, -1, -1):
         layer = layers[index]
         fan_in, fan_out = layer[FAN_IN], layer[FAN_OUT]
         start, stop = rows * (layer[UNITS] - fan_in), rows * layer[UNITS]
-        first, last = layer[WEIGHT], layer[WEIGHT] + fan_out * fan_in
+        is_small = fan_in * fan_out <= SMALL_LAYER
         x = hidden[0, start:stop].reshape((rows, fan_in)) if index > 0 else inputs
-        _multiply(d_y.T, x, gradients[first:last].reshape((fan_out, fan_in)))
+        if transposed is not None and is_small and fan_in >= LANES:
+            multiply_small(d_y.T, x, _matrix(gradients, layer))
+        elif transposed is not None and is_small and fan_out >= LANES:
+            multiply_small(x.T, d_y, _matrix(gradients, layer).T)
+        else:
+            multiply(d_y.T, x, _matrix(gradients, layer))
         d_bias = gradients[layer[BIAS] : layer[BIAS] + fan_out]
         for j in range(fan_out):
             d_bias[j] = 0
@@ -150,12 +200,10 @@ def _backward(
         if index > 0:
             slopes, d_units = hidden[1, start:stop], hidden[2, start:stop]
             d_x = d_units.reshape((rows, fan_in))
-            _multiply(d_y, weights[first:last].reshape((fan_out, fan_in)), d_x)
+            if transposed is not None and is_small and fan_in >= LANES:
+                multiply_small(d_y, _matrix(weights, layer), d_x)
+            else:
+                multiply(d_y, _matrix(weights, layer), d_x)
             for j in range(len(d_units)):
                 d_units[j] *= slopes[j]
             d_y = d_x
-
-
-@subkernel
-def _multiply(left: np.ndarray, right: np.ndarray, out: np.ndarray) -> None:
-    np.dot(left, right, out)  # BLAS, after a check of the shapes.

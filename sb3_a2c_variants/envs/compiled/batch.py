@@ -9,11 +9,14 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
+from sb3_a2c_variants.common.overrides import overridden
 from sb3_a2c_variants.common.spaces import choice_bounds
 from sb3_a2c_variants.compat.numba_objects import common_type, type_of, words_of
+from sb3_a2c_variants.envs.checks import Locate
 from sb3_a2c_variants.envs.compiled.checks import observation_limits
 from sb3_a2c_variants.envs.compiled.compiler import compiled
 from sb3_a2c_variants.envs.compiled.env import CompiledEnv
+from sb3_a2c_variants.envs.compiled.ports import UNCOMPILED
 from sb3_a2c_variants.envs.compiled.source import CompileError, Source
 from sb3_a2c_variants.envs.compiled.stepping import Copies
 
@@ -28,6 +31,8 @@ class Batch:
     def __init__(self, envs: list[CompiledEnv]) -> None:
         first: Any = envs[0]
         for env in envs:
+            if not isinstance(env, CompiledEnv) or overridden(env, CompiledEnv, "step", "reset"):
+                raise ValueError(f"A compiled batch would skip what has been put around, or into, {env}. {UNCOMPILED}")
             env.prepare()
         self.envs, self._source = list(envs), Source(first)
         self._refuse_other_code()
@@ -56,26 +61,21 @@ class Batch:
         """False once a function or a constant has been redefined, as happens in a notebook."""
         return Source(self.envs[0]).digest == self._source.digest
 
-    def explained(self, error: Exception, where: str = "") -> Exception:
-        """
-        Compiled code has no traceback. This is the same error as plain Python raises it, with the user's line.
-
-        :param where: Names the copy at ``faulty_index``.
-        """
-        index = self.faulty_index
+    def explained(self, error: Exception, locate: Locate = "environment {}".format) -> Exception:
+        """Compiled code has no traceback. This is the same error as plain Python raises it, with the user's line."""
+        index, self.copies.current[0] = int(self.copies.current[0]), -1
+        if index < 0:  # It did not come from the environment.
+            return error
         env, action = self.envs[index], self.copies.actions[index]
         state = self.copies.current[1 : 1 + env.state_size].copy()
         again = next((each for each in _faults_in_python(env, state, action) if _is_like(each, error)), None)
         with np.printoptions(threshold=20):
-            where = where or f"environment {index}"
-            (again or error).add_note(f"In {self._source.name}, {where}, from the state {state} with action {action}.")
+            (again or error).add_note(
+                f"In {self._source.name}, {locate(index)}, from the state {state} with action {action}."
+            )
         if again is None:
             error.add_note("For the line at fault, run it uncompiled: set NUMBA_DISABLE_JIT=1, or `vectorize: dummy`.")
         return again or error
-
-    @property
-    def faulty_index(self) -> int:
-        return max(int(self.copies.current[0]), 0)
 
     def _attributes_of(self, env: CompiledEnv, action: np.ndarray) -> dict[str, Any]:
         names = ("state", "episode_totals", "np_random", *self._source.parameters)

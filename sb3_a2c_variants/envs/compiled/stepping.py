@@ -25,7 +25,7 @@ class Copies(NamedTuple):
     :param attributes: What ``self`` stands for in the environment's methods.
     :param last_observations: Those before the reset, where an episode has just ended.
     :param limits: For the check of the observations.
-    :param current: The index of the copy that is being worked on, then its state before the step. For errors.
+    :param current: The index of the copy that is being worked on, or -1; then its state before the step. For errors.
     """
 
     code: int
@@ -85,6 +85,7 @@ def run(copies: Copies, steps: bool) -> None:
                 state[j] = 0
             env.reset_state(state, rng)
             check_observation(observation, _put(env.observe(state), observation, 0), size, limits)
+    current[0] = -1
 
 
 def _put(value: Any, row: np.ndarray, start: int) -> int:

@@ -68,7 +68,7 @@ class CompiledVecEnv(DummyVecEnv):
         try:
             step_copies(copies)
         except Exception as error:
-            raise batch.explained(error, locate(batch.faulty_index)) from None
+            raise batch.explained(error, locate) from None
         observations, dones = self.as_observations(copies.observations), copies.outcomes[:, ENDING] != 0
         infos: list[dict[str, Any]] = [{"TimeLimit.truncated": False} for _ in self.envs]
         for index in dones.nonzero()[0].tolist():

@@ -78,6 +78,11 @@ class Stepper:
             observations = wrapper.reset(observations)
         return observations
 
+    @property
+    def compiled_env(self) -> CompiledVecEnv | None:
+        """The environment, if it is compiled and has no wrapper or patch, so that a kernel may step it."""
+        return self._source.env if isinstance(self._source, CompiledShortcut) and not self._wrappers else None
+
     def refresh(self) -> None:
         """Notice a layer that was replaced or a method that was patched. Call it after a user's code has run."""
         for read, seen in self._watched:

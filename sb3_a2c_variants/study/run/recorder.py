@@ -14,6 +14,7 @@ from sb3_a2c_variants.study.folder import LOGGED
 from sb3_a2c_variants.study.run.evaluation import evaluate
 from sb3_a2c_variants.study.run.watch import watch
 from sb3_a2c_variants.study.spec.run_setup import Setup
+from sb3_a2c_variants.training.callbacks import OccasionalCallback
 
 Point = dict[str, float]
 
@@ -29,7 +30,7 @@ def _other_threads_seconds() -> float:
     return time.process_time() - time.thread_time()
 
 
-class Recorder(BaseCallback):
+class Recorder(OccasionalCallback):
     """Evaluates the model at intervals. The time that this takes is not counted as training time.
 
     What it has recorded is kept in the model, as ``run_progress``, so that a checkpoint holds both or neither.
@@ -80,6 +81,12 @@ class Recorder(BaseCallback):
             self._add_point()
         del model.run_progress
 
+    def steps_until_needed(self) -> float:
+        return self.progress["due"] - self._steps()
+
+    def on_unseen_updates(self, figures: dict[str, Any]) -> None:
+        self._note_figures({key: values.tolist() for key, values in figures.items()})
+
     def _on_rollout_start(self) -> None:
         updated = self._note_update()
         if updated and self.progress["due"] <= self._steps() < self.steps and not self.progress["reached"]:
@@ -104,17 +111,23 @@ class Recorder(BaseCallback):
         progress["seconds"] += now - self._clock
         self._clock = now
         model: Any = self.model
-        log, logged = model.logger.name_to_value, progress["logged"]
+        log = model.logger.name_to_value
         updates = log.get("train/n_updates", progress["updates"]) if self.setup.is_stock else model.learner.n_updates
         if progress["updates"] == updates:
             return False
         progress["updates"] = updates
-        # One update's losses are noisy, so each point has their mean since the point before.
-        for name, (key, sign) in LOGGED.items():
-            if key in log:
-                total, count = logged.get(name, (0.0, 0))
-                logged[name] = total + sign * float(log[key]), count + 1
+        self._note_figures({key: [log[key]] for key, _ in LOGGED.values() if key in log})
         return True
+
+    def _note_figures(self, figures: dict[str, list[float]]) -> None:
+        """One update's losses are noisy, so each point has their mean since the point before."""
+        logged = self.progress["logged"]
+        for name, (key, sign) in LOGGED.items():
+            if values := figures.get(key):
+                total, count = logged.get(name, (0.0, 0))
+                for value in values:
+                    total += sign * float(value)
+                logged[name] = total, count + len(values)
 
     def _add_point(self) -> None:
         progress, steps = self.progress, self._steps()

@@ -213,6 +213,8 @@ def test_a_study_gives_the_same_scores_and_its_report_says_what_ran(tmp_path):
     results = Study(["CartPole-v1"], seeds=1, base=base, variants=variants).run(tmp_path, jobs=0, progress=False)
     plain_scores, port_scores = (list(curve["score"]) for _, curve in results.curves.groupby("variant"))
     assert plain_scores == port_scores and len(port_scores) == 3
+    for column in ("steps", "updates", "entropy", "value_loss", "grad_norm"):
+        np.testing.assert_allclose(*(curve[column] for _, curve in results.curves.groupby("variant")), rtol=1e-4)
     assert "“port” trained and was evaluated on compiled" in results.report().read_text()
 
 

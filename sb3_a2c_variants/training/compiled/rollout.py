@@ -1,0 +1,228 @@
+"""Whole rollouts in compiled code: ``Collector._play``, where both the policy and the environment are kernels."""
+
+import math
+import time
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+from gymnasium import spaces
+
+from sb3_a2c_variants.buffer import TimeLimitCut, VariantBuffer
+from sb3_a2c_variants.common.errors import Divergence
+from sb3_a2c_variants.common.kernels import FLOAT32, all_finite, lean_kernel, lean_subkernel, sized_for
+from sb3_a2c_variants.common.spaces import checked_masks
+from sb3_a2c_variants.engines.noise import Noise
+from sb3_a2c_variants.engines.numba.composable import Networks, Passes, act, value_others, value_samples
+from sb3_a2c_variants.engines.numba.engine import NumbaEngine
+from sb3_a2c_variants.envs.checks import Locate
+from sb3_a2c_variants.envs.compiled import CompiledVecEnv
+from sb3_a2c_variants.envs.compiled.stepping import (
+    ENDING,
+    LENGTH,
+    RETURN,
+    REWARD,
+    TRUNCATED,
+    Copies,
+    fill_masks,
+    step_copies,
+)
+from sb3_a2c_variants.normalization import rescales_actions
+
+# How long a call stays in compiled code, where no signal is answered.
+CALL_SECONDS = 0.02
+# The entries of ``Tables.counts``.
+STEPS, EPISODES = range(2)
+
+
+class Tables(NamedTuple):
+    """
+    One rollout. The arrays are ``(steps, envs, ...)``, and the first two have one more row, for what comes next.
+
+    :param masks: A row for each sample, or none.
+    :param cut_values: Where a time limit has cut an episode, the value of its ``cut_observations``. Elsewhere NaN.
+    :param episodes: The return and length of the latest, in a ring.
+    :param counts: The steps that have been taken and the episodes that have ended.
+    :param decoding: From the policy's action to the environment's: see :func:`_decoding`.
+    """
+
+    observations: np.ndarray
+    episode_starts: np.ndarray
+    masks: np.ndarray
+    rewards: np.ndarray
+    values: np.ndarray
+    log_probs: np.ndarray
+    cut_values: np.ndarray
+    cut_observations: np.ndarray
+    episodes: np.ndarray
+    counts: np.ndarray
+    decoding: np.ndarray
+
+
+@lean_kernel
+def play(
+    copies: Copies, networks: Networks, passes: Passes, tables: Tables, draws: np.ndarray, gamma: float, stop: int
+) -> bool:
+    """Take steps until ``stop`` have been counted. Return ``False`` at a step for which there is no action."""
+    n_steps, n_envs = tables.rewards.shape
+    while tables.counts[STEPS] < stop:
+        step = tables.counts[STEPS]
+        t = step % n_steps
+        first = t * n_envs
+        if t == 0:
+            _copy(tables.observations[n_steps], tables.observations[0])
+            _copy(tables.episode_starts[n_steps], tables.episode_starts[0])
+        masks = tables.masks[first : first + n_envs]
+        if len(masks):
+            fill_masks(copies)
+            _copy(copies.masks, masks)
+            if not _allows_some(masks, networks.bounds):
+                return False
+
+        act(networks, passes, first, tables.observations[t], masks, draws[step], tables.log_probs[t])
+        if not all_finite(tables.log_probs[t]):
+            return False
+        for i in range(n_envs):
+            for j in range(copies.actions.shape[1]):
+                action = passes.choices[first + i, j] if len(networks.bounds) else passes.amounts[first + i, j]
+                reach, scale, offset, low, high = tables.decoding[j]
+                copies.actions[i, j] = min(max(offset + scale * min(max(action, -reach), reach), low), high)
+        step_copies(copies)
+        tables.counts[STEPS] += 1
+
+        _copy(copies.observations, tables.observations[t + 1])
+        for i in range(n_envs):
+            tables.rewards[t, i], tables.cut_values[t, i] = copies.outcomes[i, REWARD], math.nan
+            tables.episode_starts[t + 1, i] = copies.outcomes[i, ENDING] != 0
+            if copies.outcomes[i, ENDING] != 0 and len(tables.episodes):
+                episode = tables.episodes[tables.counts[EPISODES] % len(tables.episodes)]
+                episode[0], episode[1] = copies.outcomes[i, RETURN], copies.outcomes[i, LENGTH]
+                tables.counts[EPISODES] += 1
+            if copies.outcomes[i, ENDING] == TRUNCATED:
+                _copy(copies.last_observations[i], tables.cut_observations[t, i])
+                value_others(networks, passes, copies.last_observations[i : i + 1], tables.cut_values[t, i : i + 1])
+                tables.rewards[t, i] += np.float32(gamma) * tables.cut_values[t, i]
+        if t == n_steps - 1:
+            value_samples(networks, passes, tables.values.reshape(n_steps * n_envs))
+    return True
+
+
+@lean_subkernel
+def _copy(source: np.ndarray, target: np.ndarray) -> None:
+    assert source.size == target.size
+    for j in range(source.size):
+        target.flat[j] = source.flat[j]
+
+
+@lean_subkernel
+def _allows_some(masks: np.ndarray, bounds: np.ndarray) -> bool:
+    for row in range(len(masks)):
+        for d in range(len(bounds) - 1):
+            allowed = 0
+            for j in range(bounds[d], bounds[d + 1]):
+                allowed += masks[row, j]
+            if not allowed:
+                return False
+    return True
+
+
+class CompiledRollout:
+    """
+    The arrays that :func:`play` works in, and the way from them to a buffer. It keeps nothing that a run needs.
+
+    :param window: How many of the latest episodes are logged.
+    :ivar steps_per_call: As many as take about ``CALL_SECONDS``. The results do not depend on it.
+    """
+
+    def __init__(self, env: CompiledVecEnv, engine: NumbaEngine, n_steps: int, masking: bool, window: int) -> None:
+        self.env, self.engine, self.steps_per_call = env, engine, 1
+        networks, copies, shape = engine.networks(), env.batch.copies, (n_steps, env.num_envs)
+        samples, size = math.prod(shape), copies.observations.shape[1]
+        self.passes = Passes.of(networks, samples, env.num_envs, copies.actions.shape[1])
+        self.tables = Tables(
+            np.zeros((n_steps + 1, env.num_envs, size)),
+            np.zeros((n_steps + 1, env.num_envs), FLOAT32),
+            np.zeros((samples * masking, copies.masks.shape[1]), bool),
+            *np.zeros((4, *shape), FLOAT32),
+            np.zeros((*shape, size)),
+            np.zeros((window, 2)),
+            np.zeros(2, np.int64),
+            _decoding(env.action_space, rescales_actions(engine.policy)),
+        )
+        self._play = sized_for(len(networks.weights) * samples, play)
+
+    @property
+    def steps_taken(self) -> int:
+        """By the last :meth:`run`, in each environment."""
+        return int(self.tables.counts[STEPS])
+
+    def run(
+        self,
+        position: tuple[np.ndarray, np.ndarray],
+        noise: Noise,
+        gamma: float,
+        rollouts: int,
+        kernel: Callable[..., bool] | None,
+    ) -> bool:
+        """
+        Play some rollouts from these observations and episode starts. Return ``False`` if the kernel did.
+
+        :param kernel: To call in place of :func:`play`.
+        """
+        tables, networks, copies = self.tables, self.engine.networks(), self.env.batch.copies
+        tables.observations[-1], tables.episode_starts[-1] = position[0].reshape(self.env.num_envs, -1), position[1]
+        steps, done, tables.counts[:] = rollouts * len(tables.rewards), 0, 0
+        draws = noise.for_steps(steps, copies.actions.size, normal=not len(networks.bounds))
+        while done < steps:
+            stop, start_time = min(done + self.steps_per_call, steps), time.perf_counter()
+            if not (kernel or self._play)(copies, networks, self.passes, tables, draws, gamma, stop):
+                return False
+            affordable = (stop - done) * CALL_SECONDS / max(time.perf_counter() - start_time, 1e-6)
+            self.steps_per_call, done = max(int(min(affordable, 4 * self.steps_per_call)), 1), stop
+        return True
+
+    def raise_if_no_action(self, locate: Locate, first_env: int) -> None:
+        """The errors of the step-by-step path, for the step at which :func:`play` has returned ``False``."""
+        if len(self.tables.masks):
+            checked_masks(self.env.batch.copies.masks, self.engine.networks().bounds, self.env.num_envs, first_env)
+        is_finite = np.isfinite(self.tables.log_probs[self.steps_taken % len(self.tables.rewards)])
+        if not is_finite.all():
+            raise Divergence.of("policy output", locate(int(is_finite.argmin())))
+
+    def counts(self) -> tuple[int, list[dict[str, Any]]]:
+        """The steps of all environments in the last :meth:`run`, and an info for each of the latest episodes."""
+        (steps, count), ring = self.tables.counts.tolist(), self.tables.episodes
+        latest = ring[:count] if count <= len(ring) else np.roll(ring, -count, axis=0)
+        return steps * self.env.num_envs, [{"episode": self.env.episode_info(*each)} for each in latest.tolist()]
+
+    def store_in(self, buffer: VariantBuffer) -> tuple[np.ndarray, np.ndarray]:
+        """Copy the last rollout into an empty buffer. Return the observations and episode starts that follow it."""
+        tables, as_observations, cuts = self.tables, self.env.as_observations, []
+        is_cut = tables.cut_values == tables.cut_values
+        for step in dict.fromkeys(is_cut.nonzero()[0].tolist()):
+            envs = is_cut[step].nonzero()[0]
+            observations = as_observations(tables.cut_observations[step, envs])
+            cuts.append(TimeLimitCut(step, envs, observations, tables.cut_values[step, envs], buffer.gamma))
+        buffer.add_steps(
+            tables.observations[:-1],
+            tables.episode_starts[:-1],
+            tables.masks if len(tables.masks) else None,
+            self.passes.amounts if isinstance(self.env.action_space, spaces.Box) else self.passes.choices,
+            tables.rewards,
+            tables.values,
+            tables.log_probs,
+            cuts,
+        )
+        return as_observations(tables.observations[-1]), tables.episode_starts[-1] != 0
+
+
+def _decoding(space: Any, rescales: bool) -> np.ndarray:
+    """``engine.to_env`` as a row for each dimension: clip to a reach, then scale, add an offset, and clip to bounds."""
+    columns: tuple[Any, ...]
+    if not isinstance(space, spaces.Box):
+        columns = math.inf, 1, space.start, -math.inf, math.inf
+    elif rescales:
+        columns = 1, space.high / 2 - space.low / 2, space.low / 2 + space.high / 2, space.low, space.high
+    else:
+        columns = math.inf, 1, 0, space.low, space.high
+    return np.column_stack([np.broadcast_to(each, space.shape).ravel() for each in columns]).astype(float)
