@@ -1,12 +1,11 @@
 """
 rejax's side of ``benchmarks.compiled``. It runs in a Python of its own, and imports nothing of this project.
 
-Each line of input is a workload as JSON. The answer is a line with the steps that were then trained, and their seconds.
+Each line of input is a workload as JSON. The answer is a line with the steps that were then trained.
 """
 
 import json
 import sys
-import time
 from functools import cache
 
 import jax
@@ -77,6 +76,5 @@ for line in sys.stdin:
     env, n_envs, layers, seeds, steps = json.loads(line)
     train, state = trainer(env, n_envs, tuple(layers), seeds)
     updates = -(-steps // (5 * n_envs * seeds))
-    start, cpu = time.perf_counter(), time.process_time()
     jax.block_until_ready(train(state, updates))
-    print(updates * 5 * n_envs * seeds, time.perf_counter() - start, time.process_time() - cpu, flush=True)
+    print(updates * 5 * n_envs * seeds, flush=True)

@@ -22,6 +22,8 @@ FLOAT32, INT64 = np.dtype(np.float32), np.dtype(np.int64)
 
 # With fewer weights, handing the GIL to another thread takes longer than a pass over them.
 RELEASE_GIL_FROM = 400_000
+# In a batch, about this many rows take as long as one row does alone.
+ROWS_AT_ONCE = 16
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -64,7 +66,9 @@ def subkernel(function: Function, allocates: bool = True) -> Function:
 # For functions that make no array. Numba then counts no references to views, which is half a small layer's time.
 lean_kernel = partial(kernel, allocates=False)
 lean_subkernel = partial(subkernel, allocates=False)
-# Such a function cannot return a view, unless it becomes part of its caller.
+# For one that runs so long that other threads should go on meanwhile.
+long_kernel = partial(lean_kernel, holds_gil=False)
+# A lean function cannot return a view, unless it becomes part of its caller.
 inlined: Any = numba.njit(inline="always")
 
 
@@ -81,9 +85,9 @@ def copy_memory(source: Any, target: Any) -> None:
         target[:] = source
 
 
-def sized_for(weights: int, lean: Function) -> Function:
-    """The lean kernel or, for a network of many weights, a twin that lets A3C's other threads run meanwhile."""
-    return _twin(lean) if COMPILES and is_large(weights) else lean
+def sized_for(weights: int, lean: Function, rows: int = 1) -> Function:
+    """The lean kernel or, for many weights or many rows, a twin that lets A3C's other threads run meanwhile."""
+    return _twin(lean) if COMPILES and is_large(weights * (rows // ROWS_AT_ONCE or 1)) else lean
 
 
 @cache

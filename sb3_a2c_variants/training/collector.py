@@ -150,15 +150,15 @@ class Collector:
 
         try:
             try:
-                is_sound = compiled.run(position, self.noise, float(buffer.gamma), rollouts, kernel)
+                is_sound = compiled.run(batch.copies, position, self.noise, float(buffer.gamma), rollouts, kernel)
             except Exception as error:
                 raise batch.explained(error, locate) from None
             if not is_sound:
                 compiled.raise_if_no_action(locate, self.first_env)
                 return False
         finally:
-            steps, infos = compiled.counts()
-            self._run.num_timesteps += steps
+            self._run.num_timesteps += compiled.steps_taken * n_envs
+            infos = [{"episode": compiled.env.episode_info(total, length)} for total, length, _ in compiled.episodes()]
             self._run.log_episodes(infos, [True] * len(infos))
         self.observations, self.episode_starts = compiled.store_in(buffer)
         return True

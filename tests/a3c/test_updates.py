@@ -16,6 +16,7 @@ from stable_baselines3.common.vec_env import VecFrameStack, VecNormalize
 from sb3_a2c_variants import A3C, A2CVariant
 from sb3_a2c_variants.common import kernels as compiled
 from sb3_a2c_variants.engines.fused_optimizer import FusedOptimizer
+from sb3_a2c_variants.engines.numba import mlp
 from sb3_a2c_variants.training.learner import Learner
 from sb3_a2c_variants.training.settings import Progress
 from tests.a3c.toys import Calls, ConstantTarget, CountingSGD, Scripted, weights
@@ -59,7 +60,8 @@ def test_only_a_large_network_releases_the_gil_and_its_numbers_are_the_same(monk
     def trained():
         model = A2CVariant("MlpPolicy", cartpoles(), policy_kwargs=LARGE, seed=0).learn(60)
         engine = model.engines.current()
-        kernels = engine.optimizer._step, engine._acting.run.func, engine._actor_net._backward
+        backward = compiled.sized_for(len(engine.optimizer.weights), mlp.backward, rows=model.n_steps * model.n_envs)
+        kernels = engine.optimizer._step, engine._acting.run.func, backward
         return model.policy.state_dict(), {each.targetoptions["nogil"] for each in kernels}
 
     large, large_releases = trained()

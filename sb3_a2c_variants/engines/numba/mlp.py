@@ -33,13 +33,12 @@ class Mlp:
         self.layers = np.array(rows, dtype=np.int64)
         _, _, self._latent_dim, self.output_dim, _, self.hidden_units = rows[-1]
         self.weights, self._gradients = optimizer.weights, optimizer.gradients
-        self._forward, self._backward = sized_for(len(self.weights), _forward), sized_for(len(self.weights), backward)
 
     def forward(self, inputs: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The outputs, and for ``backward`` the hidden units, their slopes, and room for their derivatives."""
         outputs = np.empty((len(inputs), self.output_dim), FLOAT32)
         hidden = np.empty((3, len(inputs) * self.hidden_units), FLOAT32)
-        self._forward(self.weights, self.layers, inputs, hidden, outputs)
+        sized_for(len(self.weights), _forward, len(inputs))(self.weights, self.layers, inputs, hidden, outputs)
         return outputs, hidden
 
     def latent(self, inputs: np.ndarray, hidden: np.ndarray) -> np.ndarray:
@@ -57,7 +56,8 @@ class Mlp:
 
     def backward(self, inputs: np.ndarray, hidden: np.ndarray, d_outputs: np.ndarray) -> None:
         """Write the gradient of every layer."""
-        self._backward(self.weights, None, self._gradients, self.layers, inputs, hidden, d_outputs)
+        kernel = sized_for(len(self.weights), backward, len(inputs))
+        kernel(self.weights, None, self._gradients, self.layers, inputs, hidden, d_outputs)
 
 
 class ActingPass:

@@ -9,11 +9,14 @@ import numpy as np
 from sb3_contrib.common.maskable.utils import get_action_masks
 from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv, VecNormalize
 
+from sb3_a2c_variants import A2CVariant
 from sb3_a2c_variants.common.errors import Divergence
+from sb3_a2c_variants.common.overrides import overridden
 from sb3_a2c_variants.envs import CompiledVecEnv
 from sb3_a2c_variants.presets.settings import Settings
 from sb3_a2c_variants.study.errors import StudyError
 from sb3_a2c_variants.study.run.faults import refuse_not_finite
+from sb3_a2c_variants.training.compiled.evaluation import greedy_returns
 
 MAX_EPISODE_STEPS = 100_000
 
@@ -61,6 +64,13 @@ class Actor:
             raise Divergence("The policy's action is NaN.")
         return Step(observations, episode_starts, masks, actions)
 
+    def at_once(self, env: VecEnv, seed: int, longest: int) -> list[float] | None:
+        """The return of an episode in each environment, if compiled code can play them as :meth:`act` would."""
+        model = self.model
+        if not self.deterministic or self.normalizer is not None or overridden(model, A2CVariant, "predict"):
+            return None
+        return greedy_returns(model.engines, env, bool(model.use_masking), seed, longest)
+
 
 def play(
     player: Player,
@@ -74,9 +84,13 @@ def play(
     longest = max(MAX_EPISODE_STEPS, settings.get("max_episode_steps", 0))
     returns: list[float] = []
     while len(returns) < episodes:
+        count = min(env.num_envs, episodes - len(returns))
+        if on_step is None and type(player) is Actor and (known := player.at_once(env, seed + len(returns), longest)):
+            returns += known[:count]
+            continue
         env.seed(seed + len(returns))
         with _resting_when_done(env):
-            returns += _one_each(player, env, min(env.num_envs, episodes - len(returns)), longest, on_step)
+            returns += _one_each(player, env, count, longest, on_step)
     refuse_not_finite("reward", returns)
     return returns
 

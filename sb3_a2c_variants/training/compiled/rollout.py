@@ -10,7 +10,7 @@ from gymnasium import spaces
 
 from sb3_a2c_variants.buffer import TimeLimitCut, VariantBuffer
 from sb3_a2c_variants.common.errors import Divergence
-from sb3_a2c_variants.common.kernels import FLOAT32, all_finite, lean_kernel, lean_subkernel, sized_for
+from sb3_a2c_variants.common.kernels import FLOAT32, all_finite, lean_subkernel, long_kernel
 from sb3_a2c_variants.common.spaces import checked_masks
 from sb3_a2c_variants.engines.noise import Noise
 from sb3_a2c_variants.engines.numba.composable import Networks, Passes, act, value_others, value_samples
@@ -41,7 +41,7 @@ class Tables(NamedTuple):
 
     :param masks: A row for each sample, or none.
     :param cut_values: Where a time limit has cut an episode, the value of its ``cut_observations``. Elsewhere NaN.
-    :param episodes: The return and length of the latest, in a ring.
+    :param episodes: The return, length and environment of the latest, in a ring.
     :param counts: The steps that have been taken and the episodes that have ended.
     :param decoding: From the policy's action to the environment's: see :func:`_decoding`.
     """
@@ -59,7 +59,7 @@ class Tables(NamedTuple):
     decoding: np.ndarray
 
 
-@lean_kernel
+@long_kernel
 def play(
     copies: Copies, networks: Networks, passes: Passes, tables: Tables, draws: np.ndarray, gamma: float, stop: int
 ) -> bool:
@@ -94,9 +94,9 @@ def play(
         for i in range(n_envs):
             tables.rewards[t, i], tables.cut_values[t, i] = copies.outcomes[i, REWARD], math.nan
             tables.episode_starts[t + 1, i] = copies.outcomes[i, ENDING] != 0
-            if copies.outcomes[i, ENDING] != 0 and len(tables.episodes):
+            if copies.outcomes[i, ENDING] != 0:
                 episode = tables.episodes[tables.counts[EPISODES] % len(tables.episodes)]
-                episode[0], episode[1] = copies.outcomes[i, RETURN], copies.outcomes[i, LENGTH]
+                episode[0], episode[1], episode[2] = copies.outcomes[i, RETURN], copies.outcomes[i, LENGTH], i
                 tables.counts[EPISODES] += 1
             if copies.outcomes[i, ENDING] == TRUNCATED:
                 _copy(copies.last_observations[i], tables.cut_observations[t, i])
@@ -145,11 +145,10 @@ class CompiledRollout:
             np.zeros((samples * masking, copies.masks.shape[1]), bool),
             *np.zeros((4, *shape), FLOAT32),
             np.zeros((*shape, size)),
-            np.zeros((window, 2)),
+            np.zeros((window, 3)),
             np.zeros(2, np.int64),
             _decoding(env.action_space, rescales_actions(engine.policy)),
         )
-        self._play = sized_for(len(networks.weights) * samples, play)
 
     @property
     def steps_taken(self) -> int:
@@ -158,24 +157,25 @@ class CompiledRollout:
 
     def run(
         self,
+        copies: Copies,
         position: tuple[np.ndarray, np.ndarray],
         noise: Noise,
         gamma: float,
-        rollouts: int,
-        kernel: Callable[..., bool] | None,
+        rollouts: int = 1,
+        kernel: Callable[..., bool] | None = None,
     ) -> bool:
         """
         Play some rollouts from these observations and episode starts. Return ``False`` if the kernel did.
 
         :param kernel: To call in place of :func:`play`.
         """
-        tables, networks, copies = self.tables, self.engine.networks(), self.env.batch.copies
+        tables, networks = self.tables, self.engine.networks()
         tables.observations[-1], tables.episode_starts[-1] = position[0].reshape(self.env.num_envs, -1), position[1]
         steps, done, tables.counts[:] = rollouts * len(tables.rewards), 0, 0
         draws = noise.for_steps(steps, copies.actions.size, normal=not len(networks.bounds))
         while done < steps:
             stop, start_time = min(done + self.steps_per_call, steps), time.perf_counter()
-            if not (kernel or self._play)(copies, networks, self.passes, tables, draws, gamma, stop):
+            if not (kernel or play)(copies, networks, self.passes, tables, draws, gamma, stop):
                 return False
             affordable = (stop - done) * CALL_SECONDS / max(time.perf_counter() - start_time, 1e-6)
             self.steps_per_call, done = max(int(min(affordable, 4 * self.steps_per_call)), 1), stop
@@ -189,11 +189,10 @@ class CompiledRollout:
         if not is_finite.all():
             raise Divergence.of("policy output", locate(int(is_finite.argmin())))
 
-    def counts(self) -> tuple[int, list[dict[str, Any]]]:
-        """The steps of all environments in the last :meth:`run`, and an info for each of the latest episodes."""
-        (steps, count), ring = self.tables.counts.tolist(), self.tables.episodes
-        latest = ring[:count] if count <= len(ring) else np.roll(ring, -count, axis=0)
-        return steps * self.env.num_envs, [{"episode": self.env.episode_info(*each)} for each in latest.tolist()]
+    def episodes(self) -> list[list[float]]:
+        """The latest that ended in the last :meth:`run`, oldest first: each one's return, length and environment."""
+        count, ring = int(self.tables.counts[EPISODES]), self.tables.episodes
+        return (ring[:count] if count <= len(ring) else np.roll(ring, -count, axis=0)).tolist()
 
     def store_in(self, buffer: VariantBuffer) -> tuple[np.ndarray, np.ndarray]:
         """Copy the last rollout into an empty buffer. Return the observations and episode starts that follow it."""

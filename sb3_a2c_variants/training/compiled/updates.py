@@ -10,7 +10,7 @@ from stable_baselines3.common.callbacks import BaseCallback
 
 from sb3_a2c_variants.advantages import fill_advantages
 from sb3_a2c_variants.buffer import VariantBuffer, ones
-from sb3_a2c_variants.common.kernels import FLOAT32, lean_kernel
+from sb3_a2c_variants.common.kernels import FLOAT32, long_kernel
 from sb3_a2c_variants.engines.fused_optimizer import clip_and_step
 from sb3_a2c_variants.engines.numba.composable import Networks, Passes, differentiate, evaluate, value_others
 from sb3_a2c_variants.envs.compiled.stepping import Copies
@@ -54,7 +54,7 @@ class Updates(NamedTuple):
     derivatives: np.ndarray
 
 
-@lean_kernel
+@long_kernel
 def play_and_learn(
     updates: Updates,
     copies: Copies,

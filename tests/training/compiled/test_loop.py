@@ -12,7 +12,7 @@ from stable_baselines3.common.callbacks import BaseCallback, CallbackList
 from stable_baselines3.common.logger import KVWriter, Logger
 from stable_baselines3.common.vec_env import VecNormalize
 
-from sb3_a2c_variants import A2CVariant
+from sb3_a2c_variants import A3C, A2CVariant
 from sb3_a2c_variants.buffer import TABLES, VariantBuffer
 from sb3_a2c_variants.checkpoint import AutoCheckpoint, latest_checkpoint, list_checkpoints
 from sb3_a2c_variants.common.errors import Divergence
@@ -317,3 +317,10 @@ def test_odd_units_are_still_pointed_out():
     model.env.set_attr("prices", np.full(15, 1e4))
     with warnings.catch_warnings(action="error"), pytest.raises(UserWarning, match="rewards reach"):
         model.learn(300)
+
+
+def test_an_a3c_worker_plays_whole_rollouts_to_the_same_weights(path_of):
+    with model_on(kind=A3C, n_workers=1) as ours, model_on(make=plain, kind=A3C, n_workers=1) as theirs:
+        assert path_of(ours, 300) != STEPS and path_of(theirs, 300) == STEPS
+        np.testing.assert_allclose(weights(ours), weights(theirs), atol=2e-5)
+        assert [each["l"] for each in ours.ep_info_buffer] == [each["l"] for each in theirs.ep_info_buffer] != []
