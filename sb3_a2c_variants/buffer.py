@@ -71,6 +71,8 @@ class VariantBuffer(RolloutBuffer):
     observations: Observations
     last_observations: Observations
     first_memory: Memory
+    bootstraps: list[TimeLimitCut]
+    masks: list[np.ndarray]
     ratios: np.ndarray | None
     episode_lengths: np.ndarray | None
     """With ``full_episodes``, how many of each environment's steps count; 0 while its episode goes on."""
@@ -265,8 +267,7 @@ class VariantBuffer(RolloutBuffer):
             self._compute_targets()
 
     def _clear_extras(self) -> None:
-        self.bootstraps: list[TimeLimitCut] = []
-        self.masks: list[np.ndarray] = []
+        self.bootstraps, self.masks = [], []
         self.first_memory = None
         self.last_observations = None
         self.ratios = None

@@ -94,13 +94,13 @@ class PoolEnv(VecEnv):
 # The workers step parts or copies of these, and never the caller's object. So these attributes of it would be stale.
 STEPPED_ELSEWHERE: dict[type, tuple[str, ...]] = {
     DummyVecEnv: ("buf_obs", "buf_rews", "buf_dones", "buf_infos", "actions", "reset_infos"),
-    CompiledVecEnv: ("reset_infos",),
     SubprocVecEnv: ("reset_infos",),
     PoolEnv: ("reset_infos",),
     VecNormalize: ("returns",),
     VecMonitor: ("episode_returns", "episode_lengths", "episode_count"),
     VecFrameStack: ("stacked_obs",),
 }
+STEPPED_ELSEWHERE[CompiledVecEnv] = STEPPED_ELSEWHERE[DummyVecEnv]
 
 
 @contextmanager

@@ -105,7 +105,7 @@ def forward_rows(
     inputs: np.ndarray,
     hidden: np.ndarray,
     outputs: np.ndarray,
-    first: int,
+    first: int | np.int64,
     last: int,
 ) -> None:
     """

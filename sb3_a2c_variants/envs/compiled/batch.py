@@ -15,7 +15,7 @@ from sb3_a2c_variants.compat.numba_objects import common_type, type_of, words_of
 from sb3_a2c_variants.envs.checks import Locate
 from sb3_a2c_variants.envs.compiled.checks import observation_limits
 from sb3_a2c_variants.envs.compiled.compiler import compiled
-from sb3_a2c_variants.envs.compiled.env import CompiledEnv
+from sb3_a2c_variants.envs.compiled.env import CompiledEnv, prepare
 from sb3_a2c_variants.envs.compiled.ports import UNCOMPILED
 from sb3_a2c_variants.envs.compiled.source import CompileError, Source
 from sb3_a2c_variants.envs.compiled.stepping import Copies
@@ -33,7 +33,7 @@ class Batch:
         for env in envs:
             if not isinstance(env, CompiledEnv) or overridden(env, CompiledEnv, "step", "reset"):
                 raise ValueError(f"A compiled batch would skip what has been put around, or into, {env}. {UNCOMPILED}")
-            env.prepare()
+            prepare(env)
         self.envs, self._source = list(envs), Source(first)
         self._refuse_other_code()
         action = np.zeros(first.action_space.shape, first.action_space.dtype)

@@ -119,6 +119,8 @@ def _cause(report: str, source: Source) -> str:
         )
     if ours := re.search(r"TypingError: (\w+\(\) .*must return .*)", report):
         return ours[1]
+    if "global name 'super'" in report or "LOAD_SUPER_ATTR" in report:
+        return "Numba has no super(). Name the class, as in Base.step_state(self, state, action, rng)."
     if re.search(r"setitem\(readonly array|Cannot modify readonly", report):
         return "It writes into an array that is not `state`. Keep all that changes there, or work on a copy."
     if re.search(r"[gs]etitem\([^\n]*array\([^)]*\), (UniTuple\()?float", report):

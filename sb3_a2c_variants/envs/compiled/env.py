@@ -58,7 +58,7 @@ class CompiledEnv(gym.Env):
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
         if options:
             raise ValueError(f"{type(self).__name__}.reset() takes no options. Set an attribute that it reads instead.")
-        self.prepare()
+        prepare(self)
         super().reset(seed=seed)
         self.state[:] = self.episode_totals[:] = 0
         if self.reset_state(self.state, self.np_random) is not None:  # type: ignore[func-returns-value]
@@ -84,21 +84,6 @@ class CompiledEnv(gym.Env):
             raise AttributeError(f"{type(self).__name__} has no action_masks(). Define allowed_actions(self, state).")
         return lambda: np.array(self.allowed_actions(self.state), bool).ravel()
 
-    def prepare(self) -> None:
-        """Check that the class is complete, and make ``state`` an array that compiled code can work on."""
-        name = type(self).__name__
-        if missing := [each for each in ("observation_space", "action_space", "state_size") if not hasattr(self, each)]:
-            raise ValueError(f"{name} has no {missing[0]}. Set it in the class or in __init__.")
-        if type(self).step_state is CompiledEnv.step_state:
-            raise ValueError(f"{name} needs a method step_state(self, state, action, rng).")
-        whole(1).check(state_size=self.state_size)
-        (NONE | whole(1)).check(max_episode_steps=self.max_episode_steps)
-        refuse_spaces(self.observation_space, self.action_space)
-        fits = np.shape(self.state) == (self.state_size,)
-        state = np.require(self.state, float, ["C", "A", "W", "E"]) if fits else np.zeros(self.state_size)
-        if state is not self.state:
-            self.state = state
-
     def __setattr__(self, name: str, value: Any) -> None:
         super().__setattr__(name, value)
         CompiledEnv.edits += 1
@@ -115,3 +100,19 @@ class CompiledEnv(gym.Env):
         if self.render_mode == "human":
             self.render()
         return observation
+
+
+def prepare(env: CompiledEnv) -> None:
+    """Check that the class is complete, and make ``state`` an array that compiled code can work on."""
+    name = type(env).__name__
+    if missing := [each for each in ("observation_space", "action_space", "state_size") if not hasattr(env, each)]:
+        raise ValueError(f"{name} has no {missing[0]}. Set it in the class or in __init__.")
+    if type(env).step_state is CompiledEnv.step_state:
+        raise ValueError(f"{name} needs a method step_state(self, state, action, rng).")
+    whole(1).check(state_size=env.state_size)
+    (NONE | whole(1)).check(max_episode_steps=env.max_episode_steps)
+    refuse_spaces(env.observation_space, env.action_space)
+    fits = np.shape(env.state) == (env.state_size,)
+    state = np.require(env.state, float, ["C", "A", "W", "E"]) if fits else np.zeros(env.state_size)
+    if state is not env.state:
+        env.state = state

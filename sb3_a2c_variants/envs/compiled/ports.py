@@ -10,7 +10,7 @@ from stable_baselines3.common.monitor import Monitor
 from sb3_a2c_variants.common.overrides import overridden
 from sb3_a2c_variants.compat.gymnasium import time_limit_of
 from sb3_a2c_variants.envs.compiled import classic
-from sb3_a2c_variants.envs.compiled.env import CompiledEnv
+from sb3_a2c_variants.envs.compiled.env import CompiledEnv, prepare
 from sb3_a2c_variants.envs.compiled.tabular import Tabular
 
 PORTS: dict[type, Any] = {
@@ -35,7 +35,7 @@ def as_compiled(env: gym.Env) -> CompiledEnv:
     limits = [time_limit_of(each) for each in _wrappers(env) if isinstance(each, TimeLimit)]
     compiled.max_episode_steps = min(filter(None, [*limits, compiled.max_episode_steps]), default=None)
     compiled.spec = bare.spec
-    compiled.prepare()
+    prepare(compiled)
     return compiled
 
 

@@ -61,7 +61,9 @@ class Source:
         self._env, self._seen = env, set[str]()
         for name in METHODS:
             self._add_attribute(name)
-        code = [(each.__code__, each.__defaults__, reads) for each, reads in self.functions.items()]
+        code = [
+            (each.__code__, each.__defaults__, each.__kwdefaults__, reads) for each, reads in self.functions.items()
+        ]
         text = self._describe((code, self.methods, self.properties, self.parameters, self.constants))
         self.digest = hashlib.sha256(text.encode()).hexdigest()
 

@@ -11,7 +11,7 @@ from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env import DummyVecEnv
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvIndices, VecEnvObs, VecEnvStepReturn
 
-from sb3_a2c_variants.common.kernels import COMPILES, FLOAT32
+from sb3_a2c_variants.common.kernels import COMPILES
 from sb3_a2c_variants.envs.compiled.batch import Batch
 from sb3_a2c_variants.envs.compiled.env import CompiledEnv
 from sb3_a2c_variants.envs.compiled.ports import as_compiled, is_compilable
@@ -78,7 +78,10 @@ class CompiledVecEnv(DummyVecEnv):
                 "terminal_observation": copies.last_observations[index].astype(space.dtype).reshape(space.shape)[()],
                 "episode": self.episode_info(total, length),
             }
-        return observations, copies.outcomes[:, REWARD].astype(FLOAT32), dones, infos
+        # Callbacks read these of a DummyVecEnv.
+        self.buf_obs[None][:], self.buf_rews[:] = observations, copies.outcomes[:, REWARD]  # type: ignore[index]
+        self.buf_dones[:], self.buf_infos, self.actions = dones, infos, actions
+        return observations, self.buf_rews.copy(), dones, infos
 
     def as_observations(self, rows: np.ndarray) -> np.ndarray:
         """Flat rows of numbers as a batch from the observation space."""

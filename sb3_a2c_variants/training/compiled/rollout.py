@@ -140,14 +140,14 @@ class CompiledRollout:
         samples, size = math.prod(shape), copies.observations.shape[1]
         self.passes = Passes.of(networks, samples, env.num_envs, copies.actions.shape[1])
         self.tables = Tables(
-            np.zeros((n_steps + 1, env.num_envs, size)),
-            np.zeros((n_steps + 1, env.num_envs), FLOAT32),
-            np.zeros((samples * masking, copies.masks.shape[1]), bool),
-            *np.zeros((4, *shape), FLOAT32),
-            np.zeros((*shape, size)),
-            np.zeros((window, 3)),
-            np.zeros(2, np.int64),
-            _decoding(env.action_space, rescales_actions(engine.policy)),
+            observations=np.zeros((n_steps + 1, env.num_envs, size)),
+            episode_starts=np.zeros((n_steps + 1, env.num_envs), FLOAT32),
+            masks=np.zeros((samples * masking, copies.masks.shape[1]), bool),
+            **{name: np.zeros(shape, FLOAT32) for name in ("rewards", "values", "log_probs", "cut_values")},
+            cut_observations=np.zeros((*shape, size)),
+            episodes=np.zeros((window, 3)),
+            counts=np.zeros(2, np.int64),
+            decoding=_decoding(env.action_space, rescales_actions(engine.policy)),
         )
 
     @property

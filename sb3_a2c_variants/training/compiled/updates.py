@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 from stable_baselines3.common.callbacks import BaseCallback
@@ -17,10 +17,12 @@ from sb3_a2c_variants.envs.compiled.stepping import Copies
 from sb3_a2c_variants.objective import fill_loss_derivatives
 from sb3_a2c_variants.schedules import Constant, Schedule
 from sb3_a2c_variants.training import callbacks
-from sb3_a2c_variants.training.collector import Collector
 from sb3_a2c_variants.training.compiled.rollout import STEPS, CompiledRollout, Tables, play
 from sb3_a2c_variants.training.learner import Learner, loss_figures, share_of_earlier_advantages
 from sb3_a2c_variants.training.settings import Progress
+
+if TYPE_CHECKING:
+    from sb3_a2c_variants.training.collector import Collector
 
 # The columns of ``Updates.plan`` and of ``Updates.results``.
 RATE, CRITIC_RATE, ENT_COEF, EARLIER_SHARE = range(4)
@@ -109,7 +111,7 @@ def play_and_learn(
             updates.derivatives,
         )
         differentiate(networks, passes, updates.derivatives)
-        norm = clip_and_step(*updates.optimizer, plan[RATE], plan[CRITIC_RATE], updates.max_grad_norm)
+        norm = clip_and_step(*updates.optimizer, plan[RATE], plan[CRITIC_RATE], updates.max_grad_norm)  # type: ignore[call-arg]
         if not math.isfinite(norm):
             return False
 
@@ -127,7 +129,7 @@ class CompiledUpdates:
     :param rate: The model's ``lr_schedule``, as a function that reads it.
     """
 
-    def __init__(self, collector: Collector, learner: Learner, rate: Callable[[], Any]) -> None:
+    def __init__(self, collector: "Collector", learner: Learner, rate: Callable[[], Any]) -> None:
         self._collector, self._learner, self._rate = collector, learner, rate
 
     def rollout_for(self, callback: BaseCallback, buffer: VariantBuffer) -> CompiledRollout | None:
@@ -174,7 +176,7 @@ class CompiledUpdates:
 
         numbers = np.arange(learner.n_updates - len(due), learner.n_updates) + 1
         figures = {"train/grad_norm": results[:, GRAD_NORM], "train/learning_rate": updates.plan[:, RATE]}
-        figures |= loss_figures(numbers, *results[:, : EXPLAINED + 1].T, updates.plan[:, ENT_COEF])
+        figures |= loss_figures(numbers, *results[:, : EXPLAINED + 1].T, updates.plan[:, ENT_COEF])  # type: ignore[call-arg]
         return figures if rollout.engine.log_std() is None else figures | {"train/std": results[:, STD]}
 
     def _schedules(self) -> dict[str, Any]:

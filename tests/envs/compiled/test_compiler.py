@@ -133,6 +133,7 @@ def test_a_new_process_loads_the_code_but_never_an_old_version(tmp_path):
         ("return self.column[state[0]], False", "self.column[state[0]]", r"Use int\(...\)"),
         ("return untidy(1), False", 'open("prices.csv")', "Untyped global name 'open'"),
         ("import os\nreturn 0, False", "import os", "Numba says: .*IMPORT_NAME"),
+        ("return super().bonus(), False", "super().bonus", "Name the class"),
         ("return state.flat[9], False", "state.flat[9]", "Use .ravel"),
         ("return 1.0", "", "step_state.. must return `reward, terminated`"),
     ],

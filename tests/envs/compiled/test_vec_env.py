@@ -76,8 +76,7 @@ def test_parameters_and_data_change_at_any_time_without_compiling():
         assert_same_steps(ours, theirs, 40, reset=False)
     for envs in (ours, theirs):
         envs.envs[1].unwrapped.prices[:] *= -1
-        envs.envs[1].unwrapped.state = [5, 0]
-    theirs.envs[1].unwrapped.prepare()
+        envs.envs[1].unwrapped.state = np.array([5.0, 0])
     assert_same_steps(ours, theirs, 20, reset=False)
     assert ours.batch.copies.code == code
 
@@ -95,6 +94,7 @@ def test_text_is_part_of_the_code_and_must_be_alike_in_all_copies():
 def test_masks_and_pictures_are_of_the_present_state():
     ours, theirs = (make(Shop, demand=0.3, render_mode="rgb_array") for make in (compiled, plain))
     assert_same_steps(ours, theirs, 6)
+    np.testing.assert_equal(*((each.buf_obs, each.buf_rews, each.buf_dones) for each in (ours, theirs)))
     np.testing.assert_array_equal(get_action_masks(ours), get_action_masks(theirs), strict=True)
     assert not get_action_masks(ours).all() and not compiled(Dials).has_attr("action_masks")
     np.testing.assert_array_equal(ours.render(), theirs.render())
