@@ -20,12 +20,12 @@ from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 from stable_baselines3.common.policies import ActorCriticPolicy, BasePolicy
 from stable_baselines3.common.type_aliases import MaybeCallback
 from stable_baselines3.common.utils import update_learning_rate
-from stable_baselines3.common.vec_env import VecEnv
+from stable_baselines3.common.vec_env import VecEnv, VecTransposeImage, is_vecenv_wrapped
 
 from sb3_a2c_variants.buffer import VariantBuffer
 from sb3_a2c_variants.common.overrides import overridden
 from sb3_a2c_variants.common.rules import keywords_of, refuse_unknown_arguments
-from sb3_a2c_variants.common.spaces import refuse_unsupported
+from sb3_a2c_variants.common.spaces import refuse_mixed_images, refuse_unsupported
 from sb3_a2c_variants.compat.sb3 import Forwarded, start_counting
 from sb3_a2c_variants.engines import EngineSelector
 from sb3_a2c_variants.engines.noise import Noise
@@ -399,6 +399,8 @@ class A2CVariant(OnPolicyAlgorithm):
         """An environment, a ``VectorEnv`` or a ``VecEnv`` as the ``VecEnv`` that a model would train on."""
         env = VectorEnvAdapter(env) if is_vector_env(env) else env
         refuse_unsupported(env.observation_space, env.action_space)
+        if not is_vecenv_wrapped(env, VecTransposeImage):
+            refuse_mixed_images(env.observation_space)
         if is_compilable(env) and not is_wrapped(env, Monitor):  # A Monitor that the user holds must see each step.
             env = CompiledVecEnv([lambda: env])
         return OnPolicyAlgorithm._wrap_env(env, verbose, monitor_wrapper)  # noqa: SLF001

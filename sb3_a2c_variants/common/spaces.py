@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 from gymnasium import spaces
-from stable_baselines3.common.preprocessing import is_image_space, maybe_transpose
+from stable_baselines3.common.preprocessing import is_image_space, is_image_space_channels_first, maybe_transpose
 from torch import nn
 
 from sb3_a2c_variants.common.errors import EnvironmentFault
@@ -66,6 +66,18 @@ def _action_remedy(space: Any) -> str | None:
         if isinstance(space, spaces.Discrete)
         else f"Use one Box, Discrete, MultiDiscrete or MultiBinary, {convert}"
     )
+
+
+def refuse_mixed_images(observation_space: spaces.Space) -> None:
+    """SB3 transposes all of a ``Dict``'s images, or none."""
+    images = {key: part for key, part in parts(observation_space).items() if is_image_space(part)}
+    first = [key for key, image in images.items() if is_image_space_channels_first(image)]
+    if first and (last := [key for key in images if key not in first]):
+        raise ValueError(
+            f"The observation_space's image {first[0]!r}, of shape {images[first[0]].shape}, has its channels first, "
+            f"and {last[0]!r}, of shape {images[last[0]].shape}, has them last. Give all images one order, "
+            "with np.moveaxis in the environment or in gymnasium.wrappers.TransformObservation."
+        )
 
 
 def refuse_unusable_keys(observation_space: spaces.Space) -> None:

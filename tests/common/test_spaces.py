@@ -1,10 +1,13 @@
 """Every space trains or is refused with a remedy, and so is everything that ``predict`` is given."""
 
+import gymnasium as gym
 import numpy as np
 import pytest
 import torch as th
 from gymnasium import spaces
+from stable_baselines3.common.vec_env import DummyVecEnv, VecTransposeImage
 
+from sb3_a2c_variants import A2CVariant
 from sb3_a2c_variants.common.errors import EnvironmentFault
 from sb3_a2c_variants.common.spaces import refuse_unsupported, refuse_unusable_keys
 from tests.long_runs import learned, small_model
@@ -38,6 +41,17 @@ GRID = spaces.MultiDiscrete([[2, 3], [2, 2]])
 def test_a_space_that_no_policy_takes_is_named_with_a_remedy(observations, actions, message):
     with pytest.raises(ValueError, match=message):
         refuse_unsupported(observations, actions)
+
+
+def test_so_are_images_with_their_channels_at_different_ends():
+    env = gym.Env()
+    shapes = {"front": (3, 36, 36), "rear": (36, 36, 3)}
+    env.observation_space = spaces.Dict({key: spaces.Box(0, 255, shape, np.uint8) for key, shape in shapes.items()})
+    env.action_space = CHOICE
+    with pytest.raises(ValueError, match=r"'front'.*channels first.*'rear'.*np\.moveaxis"):
+        A2CVariant("MultiInputPolicy", env)
+    as_they_are = VecTransposeImage(DummyVecEnv([lambda: env]), skip=True)  # For an extractor of the user's.
+    assert A2CVariant.wrap_env(as_they_are) is as_they_are
 
 
 @pytest.mark.parametrize("key", ["arm.angle", "", "type", "values", 3])
