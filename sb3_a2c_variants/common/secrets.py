@@ -25,9 +25,15 @@ _NOT_SECRET_NAME = re.compile(
 _PASSWORD_IN_ADDRESS = re.compile(r"(://[^/:@\s]*:|https?://)([^/\s]+)(?=@)")
 _PAIR = re.compile(r"(?<![\w-])([\w-]+)=([^&;\s]+)")
 # In Python source, text that is given to a name: password = "...", key: str = "..." or {"token": "..."}.
-_ASSIGNED_TEXT = re.compile(r"""(?<!\w)(\w+)["']?\]?\s*(?::[\w |]+=|[=:,])\s*[rbf]?["'][^"'\s]{4}""")
+_ASSIGNED_TEXT = re.compile(
+    r"""(?<!\w)(\w+)["']?\]?\s*(?::[\w |]+=|[=:,])\s*\(?\s*(?:[rbf]?(?:"{3}|'{3}|["'])[^"'\n]{4}|\d{6})"""
+)
+_QUOTED = re.compile(r"""(["'])(.*?)\1""")
+# What a machine makes up as a key: a long run of letters and digits, with several of each.
+_RANDOM_WORD = re.compile(r"(?<![^\W_])(?=(?:\d*[a-zA-Z]){3})(?=(?:[a-zA-Z]*\d){3})[a-zA-Z\d]{20}")
 # Shorter text is too common to be replaced wherever it occurs.
 _SHORTEST = 4
+_SHORTEST_VARIABLE = 8  # USE_AUTH=false is no secret.
 
 _placeholders: dict[str, str] = {}
 
@@ -39,7 +45,16 @@ def looks_secret(name: str) -> bool:
 
 def holds_secret(source: str) -> bool:
     """Whether Python source seems to have a password or a key written into it."""
-    return bool(_PASSWORD_IN_ADDRESS.search(source)) or any(map(looks_secret, _ASSIGNED_TEXT.findall(source)))
+    pairs = [pair for _, text in _QUOTED.findall(source) for pair in _PAIR.findall(text)]
+    names = _ASSIGNED_TEXT.findall(source) + [name for name, value in pairs if not value.startswith(("{", "%"))]
+    return bool(_PASSWORD_IN_ADDRESS.search(source) or _RANDOM_WORD.search(source)) or any(map(looks_secret, names))
+
+
+def note_secret_variables() -> None:
+    """Count such variables as ``API_KEY`` among the known secrets: the user's code may have read them itself."""
+    for name, value in os.environ.items():
+        if looks_secret(name) and name != "PWD" and len(value) >= _SHORTEST_VARIABLE:
+            _remember(value, f"${{{name}}}")
 
 
 def with_variables(text: str, key: str | None = None) -> str:

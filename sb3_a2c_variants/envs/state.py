@@ -22,7 +22,7 @@ from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecEnv, VecEnvWrapper, VecMonitor, VecNormalize
 
 from sb3_a2c_variants.common import random_streams
-from sb3_a2c_variants.common.secrets import hidden, revealed, scrubbed
+from sb3_a2c_variants.common.secrets import hidden, note_secret_variables, revealed, scrubbed
 from sb3_a2c_variants.compat.vec_env import ASYNC_STATE
 from sb3_a2c_variants.envs.compiled import CompiledVecEnv
 from sb3_a2c_variants.envs.remote import ProcessesEnded, call_on_each, processes_under
@@ -68,6 +68,7 @@ def restore(env: VecEnv, states: list[bytes]) -> None:
 
 
 def _capture(outer: Any, streams: dict[str, Any] | None = None) -> bytes | str:
+    note_secret_variables()
     layers, file = _layers(outer), io.BytesIO()
     pickler = _Pickler(file, layers)
     try:

@@ -5,7 +5,7 @@ import zipfile
 import pytest
 
 from sb3_a2c_variants.cli import main
-from sb3_a2c_variants.common.secrets import hidden
+from sb3_a2c_variants.common.secrets import hidden, holds_secret
 from sb3_a2c_variants.study import Results, StudyError, make_model
 from tests.study.conftest import run_here, tiny_study
 from tests.study.folders import run, write_folder
@@ -108,3 +108,36 @@ def test_more_spellings_of_a_secret(name):
 def test_what_only_sounds_like_a_secret_is_kept():
     settings = {"max_tokens": 100, "obs_keys": ["a"], "keyframes": 3, "url": "https://host/a@b"}
     assert hidden(settings) == settings
+
+
+@pytest.mark.parametrize(
+    ("source", "expected"),
+    [
+        ('connect("host=db user=me password=hunter2")', True),
+        ("URL = 'https://prices.example/v1?symbol=A&apikey=abcdef'", True),
+        ('Client("sk-4fT9xQ2mZp7Lw0Rb8Nc3Vd")', True),
+        ('PASSWORD = """open sesame"""', True),
+        ('PASSPHRASE = (\n    "my dog has fleas"\n)', True),
+        ("PIN = 987654", True),
+        ('connect(f"host=db password={password}", token=token)', False),
+        ('self.api_key = os.environ["API_KEY"]', False),
+        ('gym.make("BreakoutNoFrameskip-v4"), max(prices, key=abs), 0.12345678901234567890123', False),
+        ('def __init__(self, api_key="", size=3):', False),
+        ("class FrameStackObservationWrapper2D: ...", False),
+    ],
+)
+def test_a_password_in_source_is_noticed(source, expected):
+    assert holds_secret(source) == expected
+
+
+@pytest.mark.filterwarnings("error:.*new episodes")
+def test_a_checkpoint_holds_no_key_that_the_environment_read_for_itself(home, monkeypatch):
+    monkeypatch.setenv("SHOP_API_KEY", "s3cr3t-read-directly")
+    own = "import os\nclass Own(Broker):\n    def __init__(self):\n        super().__init__(os.environ['SHOP_API_KEY'])"
+    (home / "broker.py").write_text(BROKER + own)
+    model = make_model("./broker.py:Own").learn(10)
+    model.save_checkpoint("checkpoint.zip")
+    with zipfile.ZipFile("checkpoint.zip") as archive:
+        assert not any(b"s3cr3t" in archive.read(name) for name in archive.namelist())
+    env = type(model).load_checkpoint("checkpoint.zip", make_model("./broker.py:Own").env).env
+    assert (env.get_attr("steps"), env.get_attr("api_key")) == ([10], ["s3cr3t-read-directly"])

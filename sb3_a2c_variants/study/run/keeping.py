@@ -7,20 +7,24 @@ vecnormalize.pkl, best_...pkl   for stock, whose model files lack the statistics
 code/                           a copy of the user's Python files
 """
 
+import logging
 import math
 import os
 import pickle
 from collections.abc import Collection, Iterator
+from functools import cache
 from pathlib import Path
 from typing import Any
 
-from sb3_a2c_variants.common.secrets import holds_secret
+from sb3_a2c_variants.common.secrets import holds_secret, looks_secret
 from sb3_a2c_variants.common.system import replacing
 from sb3_a2c_variants.study.folder import BEST, LAST, read_json, write_file, write_json
 from sb3_a2c_variants.study.spec.run_setup import Setup
 from sb3_a2c_variants.study.spec.sources import CODE
 
 BEST_POINT = "best.json"
+
+logger = logging.getLogger(__name__)
 
 
 def statistics_of(model_file: Path) -> Path:
@@ -65,18 +69,20 @@ def write_setup(folder: Path, setup: Setup, described: dict[str, Any]) -> None:
         "root_from_here": os.path.relpath(setup.root, folder.resolve()),
         "working_directory": os.path.relpath(Path.cwd(), setup.root),
     }
-    for name, content in code_to_keep(setup).items():
-        write_file(folder / CODE / name, content)
+    for name, content in setup.files.items():
+        if _may_be_copied(name, content):
+            write_file(folder / CODE / name, content)
     write_json(folder / "setup.json", described | places | {"number_keys": list(_number_keys(setup.settings))})
 
 
-def code_to_keep(setup: Setup) -> dict[str, bytes]:
+@cache  # So that a study says it once.
+def _may_be_copied(name: str, content: bytes) -> bool:
     """People pass results folders around, so a file that seems to hold a password stays out."""
-    return {
-        name: content
-        for name, content in setup.files.items()
-        if not name.startswith("../") and not holds_secret(content.decode(errors="replace"))
-    }
+    if name.startswith("../"):
+        return False
+    if is_secret := looks_secret(Path(name).stem) or holds_secret(content.decode(errors="replace")):
+        logger.warning(f"{name} seems to hold a password or a key, so it is not copied. Keep it, to open the run.")
+    return not is_secret
 
 
 def _number_keys(value: Any, *path: str | int) -> Iterator[list[str | int]]:

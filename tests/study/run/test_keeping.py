@@ -148,6 +148,7 @@ def test_the_kept_files_hold_no_secret(home, monkeypatch, caplog, algorithm):
     study = tiny_study(home, base=base, envs="./guarded.py:Broker", seeds=1, variants=variants, keep_models="best")
     plain, _ = run_here(study, home).models["folder"]
     assert "'hosted' on ./guarded.py:Broker keeps no models" in caplog.text
+    assert not Path(plain, "code", "account.py").exists() and Path(plain, "code", "my_env.py").exists()
     assert not any(b"s3cr3t" in content or b"987654321" in content for content in everything_in(home / "out"))
 
     with pytest.raises(StudyError, match=r"Give this one again: --env-kwargs\.password"):
