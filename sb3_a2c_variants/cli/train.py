@@ -33,7 +33,11 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("env", metavar="ENV", help="a Gymnasium id, module:Id or ./my_env.py:MyEnv")
     add("--seed", type=int, default=0, metavar="N", help="the run that a study makes with this seed (0)")
     add("--out", type=Path, metavar="DIR", help="where to save (a folder in results/, named after the settings)")
-    add("--resume", action="store_true", help="go on from the last checkpoint; with more --steps, extend the run")
+    add(
+        "--resume",
+        action="store_true",
+        help="go on from the last checkpoint; with more --steps, extend the run in --out",
+    )
     add("--threads", type=int, default=1, metavar="N", help="for the network; more help only a large one (1)")
     add("--checkpoint-minutes", type=float, default=5, metavar="M", help="time between checkpoints (5)")
 

@@ -7,12 +7,14 @@ import re
 from collections.abc import Iterator
 from copy import deepcopy
 from numbers import Number
+from types import SimpleNamespace
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
 from stable_baselines3.common.vec_env import VecEnv
 
+from sb3_a2c_variants.common.errors import SettingsError
 from sb3_a2c_variants.common.secrets import looks_secret
 
 #: The numbers of each observation wrapper of one environment, outermost first.
@@ -23,6 +25,11 @@ _STATISTIC = re.compile(r"(^|_)(mean|mu|var|std|rms|moments|stats|statistics)($|
 
 class WrapperStatistics(gym.Wrapper):
     """Lets ``VecEnv.env_method`` reach the wrappers under it, also in another process."""
+
+    def get_wrapper_names(self) -> list[str]:
+        """A second wrapper of one class has a prime after its name."""
+        names = [type(wrapper).__name__ for wrapper in _observation_wrappers(self.env)]
+        return [name + "'" * names[:place].count(name) for place, name in enumerate(names)]
 
     def get_wrapper_statistics(self) -> Statistics:
         return [_numbers(vars(wrapper)) for wrapper in _observation_wrappers(self.env)]
@@ -48,6 +55,42 @@ def write_statistics(envs: VecEnv, statistics: list[Statistics]) -> None:
     """Give each environment the statistics of one that was trained on, and stop their updates."""
     for index in range(envs.num_envs):
         envs.env_method("set_wrapper_statistics", statistics[index % len(statistics)], indices=index)
+
+
+def for_saving(trained: list[Statistics], untrained: VecEnv) -> SimpleNamespace:
+    """Statistics as a model holds them. SB3 would write a plain mapping as JSON, in which a key 0 becomes "0"."""
+    return SimpleNamespace(names=_names(untrained), untrained=read_statistics(untrained, 1)[0], trained=trained)
+
+
+def write_what_was_learnt(envs: VecEnv, saved: SimpleNamespace) -> None:
+    """Any other number stays as these environments have it: it is an argument, which the user may have changed."""
+    learnt = [dict(zip(saved.names, map(_changed, saved.untrained, each), strict=True)) for each in saved.trained]
+    names = _names(envs)
+    if missing := [name for name, numbers in learnt[0].items() if numbers and name not in names]:
+        raise SettingsError(f"the model needs what {missing[0]} learnt in its training. Name that in --wrappers.")
+    if names:
+        write_statistics(envs, [[each.get(name, {}) for name in names] for each in learnt])
+
+
+def _names(envs: VecEnv) -> list[str]:
+    return envs.env_method("get_wrapper_names", indices=0)[0] if envs.has_attr("get_wrapper_names") else []
+
+
+def _changed(before: dict[str, Any], after: dict[str, Any]) -> dict[str, Any]:
+    found = {}
+    for name, value in after.items():
+        if isinstance(value, dict) and isinstance(before.get(name), dict):
+            if inner := _changed(before[name], value):
+                found[name] = inner
+        elif not _is_same(before.get(name), value):
+            found[name] = value
+    return found
+
+
+def _is_same(first: Any, second: Any) -> bool:
+    if isinstance(first, list) and isinstance(second, list):  # Of arrays, which may differ in shape.
+        return len(first) == len(second) and all(map(np.array_equal, first, second))
+    return np.array_equal(first, second)
 
 
 def _observation_wrappers(env: gym.Env) -> Iterator[gym.Wrapper]:

@@ -28,12 +28,18 @@ def model_file(path: Path, best: bool) -> Path:
         if best and file.name != BEST:
             raise SettingsError(f"{file} is one model. For a run's best model, give its folder.")
         return file
-    if (path / (BEST if best else LAST)).is_file():
-        return path / (BEST if best else LAST)
-    if not best and (latest := latest_checkpoint(path / "checkpoints")):
+    if not best and _is_unfinished(path) and (latest := latest_checkpoint(path / "checkpoints")):
         logger.warning(f"The run in {path} has not finished, so this is its {latest.name}.")
         return latest
-    raise SettingsError(_why_none(path))
+    if not (file := path / (BEST if best else LAST)).is_file():
+        raise SettingsError(_why_none(path))
+    return file
+
+
+def _is_unfinished(folder: Path) -> bool:
+    """While a run is being extended, its last model is still that of the shorter run."""
+    record = folder / "run.json"
+    return not (folder / LAST).is_file() or (record.is_file() and read_json(record)["status"] != "done")
 
 
 def folder_of(file: Path) -> Path | None:
@@ -81,7 +87,9 @@ def places_of(folder: Path, described: dict[str, Any]) -> tuple[Path, Path]:
             "environment's new place with --env."
         )
     if names := changed(root):
-        logger.warning(f"{os.path.relpath(root / names[0])} has changed since the run was trained.")
+        copy = folder / CODE / names[0]
+        original = f" The original is {os.path.relpath(copy)}." if copy.is_file() else ""
+        logger.warning(f"{os.path.relpath(root / names[0])} has changed since the run was trained.{original}")
     directory = root / described.get("working_directory", ".")
     return root, directory if directory.is_dir() and root != folder / CODE else here
 

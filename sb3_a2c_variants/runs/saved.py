@@ -15,7 +15,7 @@ from stable_baselines3.common.vec_env import VecEnv, VecNormalize
 from sb3_a2c_variants.common.errors import SettingsError
 from sb3_a2c_variants.common.spaces import parts
 from sb3_a2c_variants.common.threads import limited_threads
-from sb3_a2c_variants.presets.wrapper_statistics import read_statistics, write_statistics
+from sb3_a2c_variants.presets.wrapper_statistics import read_statistics, write_what_was_learnt
 from sb3_a2c_variants.runs.finding import folder_of, model_file
 from sb3_a2c_variants.runs.loading import load_model
 from sb3_a2c_variants.runs.stage import FIRST_SEED, Stage, check_episodes, stage_for
@@ -51,8 +51,7 @@ class SavedRun:
         """
         with self.stage.environments(count, seed, **changes) as env:
             self._refuse_other_spaces(env)
-            if env.has_attr("set_wrapper_statistics"):
-                self._freeze_wrappers(env)
+            self._freeze_wrappers(env)
             yield env
 
     def play(
@@ -89,10 +88,9 @@ class SavedRun:
                 )
 
     def _freeze_wrappers(self, env: VecEnv) -> None:
-        untrained, trained = read_statistics(env, 1)[0], getattr(self.model, "wrapper_statistics", None)
-        if trained and len(trained[0]) == len(untrained):
-            write_statistics(env, trained)
-        elif any(untrained):
+        if hasattr(self.model, "wrapper_statistics"):
+            write_what_was_learnt(env, self.model.wrapper_statistics)
+        elif env.has_attr("get_wrapper_statistics") and any(read_statistics(env, 1)[0]):
             logger.warning(f"{self.file} holds no statistics for its observation wrappers. They start afresh.")
 
 

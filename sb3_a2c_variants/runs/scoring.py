@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, overload
 
 import numpy as np
@@ -15,8 +16,10 @@ from sb3_a2c_variants.runs.stage import FIRST_SEED, Stage, check_episodes, stage
 from sb3_a2c_variants.study.report.differences import flatten
 from sb3_a2c_variants.study.report.statistics import Estimate, mean_interval
 from sb3_a2c_variants.study.run.episodes import play
-from sb3_a2c_variants.study.run.evaluation import in_one_process
+from sb3_a2c_variants.study.run.evaluation import envs_for, in_one_process
+from sb3_a2c_variants.study.run.inputs import digest_of
 from sb3_a2c_variants.study.spec.settings import show, stored
+from sb3_a2c_variants.study.spec.sources import local_files
 
 RunOrRule = str | os.PathLike[str] | Callable[..., Any]
 
@@ -77,16 +80,22 @@ def evaluate(
     _refuse_other_episodes({str(given[place]): run.stage for place, run in saved.items()})
     bare = stages[0].without("wrappers", "frame_stack") if stages else stage_for(None, env, settings)
 
-    # Batched environments draw other episodes than single ones, and may draw others in a batch of another size.
+    # Batched environments draw other episodes than single ones.
     kinds = {in_one_process(stage.settings) for stage in (bare, *stages)}
     vectorize = kinds.pop() if len(kinds) == 1 else "dummy"
-    n_envs = 1 if rules and vectorize in ("gymnasium", "envpool") else None
 
     def returns_of(player: SavedRun | Rule) -> list[float]:
-        if isinstance(player, SavedRun):
-            return player.play(episodes, seed, deterministic, n_envs=n_envs, vectorize=vectorize)
-        with random_streams.kept(), bare.environments(1, seed, vectorize=vectorize) as envs:
-            return play(player, envs, bare.settings, episodes, seed)
+        if isinstance(player, Rule):
+            with random_streams.kept(), bare.environments(1, seed, vectorize=vectorize) as envs:
+                return play(player, envs, bare.settings, episodes, seed)
+        playing = partial(player.play, episodes, seed, deterministic, vectorize=vectorize)
+        # Side by side, episodes that share a generator would each get other draws for each player.
+        if len(given) > 1:
+            return playing(n_envs=1)
+        returns, copies = playing(), envs_for(episodes)
+        # Copies of an environment that ignores its seed may all have played one episode.
+        is_suspect = vectorize in (None, "dummy") and copies > 1 and len(set(returns[:copies])) == 1
+        return playing(n_envs=1) if is_suspect else returns
 
     scores: list[Score] = []
     for place, run in enumerate(given):
@@ -113,6 +122,8 @@ def _refuse_other_episodes(stages: dict[str, Stage]) -> None:
 def _task(stage: Stage) -> dict[str, Any]:
     settings = stored(stage.settings)
     task = {key: value for key, value in settings.items() if key in ("env_kwargs", "max_episode_steps") and value}
-    # One file may be named by several paths.
+    # One file may be named by several paths, and two projects may each have a my_env.py.
     home, colon, name = settings["env"].rpartition(":")
-    return {"env": os.path.basename(home) + colon + name} | flatten(task)
+    code = sorted(local_files([stage.settings["env"]], stage.setup.root).values())
+    version = f" (code {digest_of(b''.join(code))[:8]})" if code else ""
+    return {"env": os.path.basename(home).removesuffix(".py") + colon + name + version} | flatten(task)

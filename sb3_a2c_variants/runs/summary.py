@@ -40,9 +40,9 @@ class Summary:
         self._described = read_json(folder / "setup.json")
         self._settings = stored(self._described["settings"])  # A folder from release 0.1 may hold secrets.
         path = next(filter(Path.is_file, (folder / "run.json", Path(f"{folder.resolve()}.json"))), None)
-        if path is None:
+        record = read_json(path) if path else {}
+        if not record.get("curve"):
             raise SettingsError(f"{folder} holds no learning curve. Give a run that has begun, or a whole study.")
-        record = read_json(path)
         self._is_done = record["status"] == "done"
         self._curve = {name: np.array(values, float) for name, values in record["curve"].items()}
 

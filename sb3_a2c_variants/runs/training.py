@@ -1,5 +1,6 @@
 """Train one model into a folder of its own."""
 
+import itertools
 import os
 from contextlib import closing
 from pathlib import Path
@@ -27,6 +28,19 @@ from sb3_a2c_variants.study.spec.run_setup import Setup
 from sb3_a2c_variants.study.spec.settings import plain
 from sb3_a2c_variants.study.spec.sources import CODE
 
+_INTERRUPTED = "interrupted"
+# What a run may leave in its folder before it has a checkpoint or a last model.
+_EARLY_FILES = (
+    BEST,
+    statistics_of(Path(BEST)).name,
+    BEST_POINT,
+    _INTERRUPTED,
+    CODE,
+    "run.json",
+    "curve.png",
+    "report.html",
+)
+
 
 def train(
     env: str,
@@ -47,7 +61,7 @@ def train(
     :param env: A Gymnasium id, ``module:Id``, ``module:Class`` or ``./file.py:Class``.
     :param out: By default, a folder in ``results/`` that is named after the settings.
     :param seed: One of a study's seeds.
-    :param resume: Go on from the last checkpoint, if there is one. With more ``steps``, this extends a finished run.
+    :param resume: Go on from the last checkpoint, if there is one. With more ``steps``, it extends the run in ``out``.
     :param threads: For the network. More help only a large one.
     :param checkpoint_minutes: The time between checkpoints.
     :param progress: Show a progress bar, or off a terminal a line for each evaluation, and the result.
@@ -99,7 +113,7 @@ def _make(out: Path, setup: Setup, described: dict[str, Any], resume: bool, minu
         elif is_done and (out / LAST).exists():
             return
     else:
-        _set_best_aside(out)
+        _make_room(out)
         write_setup(out, setup, described)
     try:
         _train(out, setup, described, minutes, shown)
@@ -135,18 +149,22 @@ def _train(out: Path, setup: Setup, described: dict[str, Any], minutes: float, s
                 keeper.after_training(model)
         except KeyboardInterrupt:
             if setup.is_stock and recorder.has_begun:  # It has no checkpoints, but its weights need not be lost.
-                write_setup(out / "interrupted", setup, described)
-                save_model(recorder.model, setup, out / "interrupted" / LAST)
+                write_setup(out / _INTERRUPTED, setup, described)
+                save_model(recorder.model, setup, out / _INTERRUPTED / LAST)
             raise
     write_record("done", inputs=inputs)
 
 
-def _set_best_aside(out: Path) -> None:
-    """Stock has no checkpoints, so after a kill its best model is all that is left of a run that now starts again."""
-    if (out / BEST_POINT).exists() and read_json(out / BEST_POINT)["steps"]:
-        earlier = out / f"attempt-{len(list(out.glob('attempt-*'))) + 1}"
+def _make_room(out: Path) -> None:
+    """For a run from step 0. Stock has no checkpoints, so the models here may be all that is left of a long attempt."""
+    if (out / "setup.json").exists():
+        read_json(out / "setup.json")  # Never write over a newer format, or a stranger's file.
+    elif theirs := [name for name in (*_EARLY_FILES, statistics_of(out / LAST).name) if (out / name).exists()]:
+        raise SettingsError(f"a run would write over {out / theirs[0]}. Choose another --out.")
+    if (out / _INTERRUPTED).exists() or ((out / BEST_POINT).exists() and read_json(out / BEST_POINT)["steps"]):
+        earlier = next(path for number in itertools.count(1) if not (path := out / f"attempt-{number}").exists())
         earlier.mkdir()
-        for name in (BEST, statistics_of(out / BEST).name, BEST_POINT, "run.json", "setup.json", CODE, "tensorboard"):
+        for name in (*_EARLY_FILES, "tensorboard", "setup.json"):
             if (out / name).exists():
                 (out / name).rename(earlier / name)
 

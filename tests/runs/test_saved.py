@@ -4,11 +4,15 @@ import json
 import math
 import shutil
 from pathlib import Path
+from types import SimpleNamespace
 
+import numpy as np
 import pytest
 
 from sb3_a2c_variants.runs import evaluate, open_run, report
+from sb3_a2c_variants.runs.stage import stage_for
 from sb3_a2c_variants.study import StudyError
+from sb3_a2c_variants.study.run.episodes import Step, play
 from tests.runs.conftest import quick
 
 DATA = Path(__file__).parents[1] / "data" / "format-1"
@@ -97,3 +101,45 @@ def test_a_folder_that_the_release_trained_opens_and_has_a_curve(project):
     final = json.loads((run / "run.json").read_text())["curve"]["score"][-1]
     assert evaluate(run, episodes=3, seed=16_384).mean == pytest.approx(final)
     assert f"Last score: {final:.5g}" in report(run).read_text()
+
+
+SHIFT = """
+import gymnasium as gym
+class Shift(gym.ObservationWrapper):
+    def __init__(self, env, by):
+        super().__init__(env)
+        self.by, self.seen = by, {0: 0}
+    def observation(self, observation):
+        self.seen[0] += 1
+        return observation + self.by
+"""
+
+
+def test_a_wrapper_gets_back_what_it_learnt_and_keeps_its_new_arguments():
+    Path("shift.py").write_text(SHIFT)
+    run = quick(wrappers=[{"./shift.py:Shift": {"by": 1}}])
+    with open_run(run, wrappers=[{"./shift.py:Shift": {"by": 50}}]).environments() as env:
+        assert env.get_attr("seen")[0][0] > 40 and env.reset()[0, 0] == 50
+
+
+def test_statistics_find_their_wrapper_among_others_and_are_never_left_out():
+    Path("shift.py").write_text(SHIFT)
+    run = quick(wrappers=["NormalizeObservation"], learning_rate=0.05)
+    assert returns(run, wrappers=["NormalizeObservation", {"./shift.py:Shift": {"by": 0}}]) == returns(run)
+    with pytest.raises(StudyError, match=r"needs what NormalizeObservation learnt.*--wrappers"):
+        returns(shutil.copy(run / "model.zip", "loose.zip"), env="./shop.py:Shop")
+
+
+def test_each_atari_episode_starts_from_its_seed():
+    pytest.importorskip("ale_py")
+    wrappers = ["stable_baselines3.common.atari_wrappers:AtariWrapper"]
+    stage = stage_for(None, "ale_py:BreakoutNoFrameskip-v4", {"wrappers": wrappers, "max_episode_steps": 100})
+    seeds = []
+
+    def act(env, observations, starts):
+        seeds.append(env.envs[0].unwrapped.np_random_seed)
+        return Step(observations, starts, None, np.zeros(1, int))
+
+    with stage.environments(1, 0) as env:
+        play(SimpleNamespace(act=act), env, {}, episodes=2, seed=0)
+    assert len(set(seeds)) == 2

@@ -12,7 +12,7 @@ from stable_baselines3 import A2C, PPO
 
 from sb3_a2c_variants import A3C, A2CVariant
 from sb3_a2c_variants.cli import main
-from sb3_a2c_variants.runs import evaluate
+from sb3_a2c_variants.runs import evaluate, open_run
 from sb3_a2c_variants.study import StudyError
 from sb3_a2c_variants.study.spec.run_setup import evaluation_seed
 from tests.runs.conftest import plain_returns, quick, shop
@@ -204,3 +204,45 @@ def test_bad_input_is_one_line(words, message, capsys):
     assert main(["evaluate", *words]) == 2
     (line,) = capsys.readouterr().err.splitlines()
     assert message in line
+
+
+UNSEEDED = """
+from shop import Shop, np
+
+class Own(Shop):
+    def __init__(self):
+        super().__init__()
+        self.np_random = np.random.default_rng(42)
+
+    def reset(self, *, seed=None, options=None):
+        return super().reset()
+
+class Global(Shop):
+    def reset(self, *, seed=None, options=None):
+        return super().reset(seed=np.random.randint(10**6))
+"""
+
+
+def test_an_environment_that_ignores_its_seed_does_not_play_one_episode_many_times():
+    Path("unseeded.py").write_text(UNSEEDED)
+    assert len(set(evaluate(quick("./unseeded.py:Own"), episodes=8).returns)) == 8
+
+
+@pytest.mark.parametrize("name", ["Own", "Global"])
+def test_all_play_the_same_episodes_of_an_environment_that_ignores_its_seed(name):
+    Path("unseeded.py").write_text(UNSEEDED)
+    model = open_run(run := quick(f"./unseeded.py:{name}")).model
+    rule, score = evaluate([lambda observation: model.predict(observation, deterministic=True)[0], run], episodes=8)
+    assert score.returns == rule.returns and len(set(rule.returns)) == 8
+
+
+@pytest.mark.filterwarnings("ignore:.*rewards reach")
+def test_two_projects_environments_of_one_name_are_not_taken_for_one(project, monkeypatch):
+    first = quick().resolve()
+    (other := project.parent / "other").mkdir()
+    (other / "shop.py").write_text(Path("shop.py").read_text().replace("reward = ", "reward = 1000 + "))
+    monkeypatch.chdir(other)
+    runs = [first, quick()]
+    with pytest.raises(StudyError, match=r"would not play the same episodes: env is .*--env\."):
+        evaluate(runs)
+    assert all(score.mean > 2000 for score in evaluate(runs, episodes=2, env="./shop.py:Shop"))

@@ -9,7 +9,7 @@ from PIL import Image
 
 from sb3_a2c_variants import A2CVariant
 from sb3_a2c_variants.cli import main
-from sb3_a2c_variants.runs import evaluate
+from sb3_a2c_variants.runs import evaluate, open_run
 from sb3_a2c_variants.study import StudyError
 from sb3_a2c_variants.study.run import recorder
 from tests.runs.conftest import quick
@@ -119,3 +119,48 @@ def test_it_ends_with_a_curve_and_report_takes_the_folder(capsys):
     assert capsys.readouterr().out.splitlines()[-1] == f"Report: {Path('run/report.html').resolve()}"
     page = Path("run/report.html").read_text()
     assert f"Last score: {scores[-1]:.5g}" in page and "bonus.&lt;b&gt;" in page
+
+
+@pytest.mark.parametrize("name", ["best_model.zip", "code/shop.py", "report.html", "setup.json"])
+def test_a_file_of_the_users_is_never_written_over(name):
+    (theirs := Path("logs", name)).parent.mkdir(parents=True)
+    theirs.write_text("a week's work")
+    with pytest.raises(StudyError, match=name.partition("/")[0]):
+        quick(out="logs")
+    assert theirs.read_text() == "a week's work"
+
+
+def interrupt_at(monkeypatch, steps):
+    """After that evaluation. Each scores less than the one before, so the best model is the first."""
+
+    def scripted(model, *_):
+        if model.num_timesteps >= steps:
+            raise KeyboardInterrupt
+        return {"score": -model.num_timesteps}
+
+    monkeypatch.setattr(recorder, "evaluate", scripted)
+    return pytest.raises(KeyboardInterrupt)
+
+
+def test_a_second_interruption_does_not_lose_the_weights_of_the_first(monkeypatch):
+    for steps in (40, 20):
+        with interrupt_at(monkeypatch, steps):
+            quick(algorithm="A2C", steps=100)
+    assert [open_run(f"run/{name}interrupted").model.num_timesteps for name in ("attempt-1/", "")] == [40, 20]
+
+
+def test_an_unfinished_extension_opens_at_its_latest_checkpoint(monkeypatch, caplog):
+    quick(steps=20)
+    with interrupt_at(monkeypatch, 60):
+        quick(steps=100, resume=True, checkpoint_minutes=1e-9)
+    assert open_run("run").model.num_timesteps == 55 and "has not finished" in caplog.text
+
+
+def test_a_checkpoint_has_what_the_wrappers_learnt_since_the_last_evaluation(monkeypatch):
+    monkeypatch.setattr(recorder, "STATISTICS_SECONDS", 0)
+    settings = {"env_kwargs": {"fault": "raise"}, "steps": 1000, "eval": {"every": 1000, "episodes": 1}}
+    with pytest.raises(RuntimeError, match="broke"):
+        quick("./my_env.py:Faulty", wrappers=["NormalizeObservation"], checkpoint_minutes=1e-9, **settings)
+    run = open_run("run")
+    with run.environments() as env:
+        assert env.get_attr("obs_rms")[0].count > run.model.num_timesteps > 0

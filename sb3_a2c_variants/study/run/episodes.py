@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, Protocol
 import gymnasium as gym
 import numpy as np
 from sb3_contrib.common.maskable.utils import get_action_masks
+from stable_baselines3.common.utils import set_random_seed
 from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv, VecNormalize
 
 from sb3_a2c_variants import A2CVariant
@@ -88,6 +89,8 @@ def play(
         if on_step is None and type(player) is Actor and (known := player.at_once(env, seed + len(returns), longest)):
             returns += known[:count]
             continue
+        if returns:  # For an environment that draws from a global generator. Building it seeded the first batch.
+            set_random_seed(seed + len(returns))
         env.seed(seed + len(returns))
         with _resting_when_done(env):
             returns += _one_each(player, env, count, longest, on_step)
@@ -134,6 +137,8 @@ class _OneEpisode(gym.Wrapper):
     _is_done = False
 
     def reset(self, **arguments: Any) -> Any:
+        if arguments.get("seed") is not None:  # Or Atari's EpisodicLifeEnv would play on, and drop the seed.
+            self.env.set_wrapper_attr("was_real_done", True, force=False)
         self._first, info = self.env.reset(**arguments)
         return self._first, info
 

@@ -12,7 +12,7 @@ from sb3_a2c_variants.common import random_streams
 from sb3_a2c_variants.common.references import resolve, split
 from sb3_a2c_variants.common.rules import key_in
 from sb3_a2c_variants.presets.settings import Settings
-from sb3_a2c_variants.presets.wrapper_statistics import read_statistics, write_statistics
+from sb3_a2c_variants.presets.wrapper_statistics import for_saving, read_statistics, write_statistics
 from sb3_a2c_variants.study.errors import StudyError
 from sb3_a2c_variants.study.folder import BUILT_IN_COLUMNS
 from sb3_a2c_variants.study.run.episodes import Actor, play
@@ -28,8 +28,8 @@ def evaluate(model: Any, setup: Setup, seed: int) -> dict[str, float]:
     with training_untouched(model), closing(evaluation_env(setup, seed)) as env:
         if env.has_attr("set_wrapper_statistics"):
             # Kept in the model, so that its file holds all that it takes to use it.
-            model.wrapper_statistics = read_statistics(model.env, MAX_EVALUATION_ENVS)
-            write_statistics(env, model.wrapper_statistics)
+            model.wrapper_statistics = for_saving(read_statistics(model.env, MAX_EVALUATION_ENVS), env)
+            write_statistics(env, model.wrapper_statistics.trained)
         actor = Actor(model, model.get_vec_normalize_env(), settings["deterministic"])
         returns = play(actor, env, setup.settings, settings["episodes"], evaluation_seed(seed))
         return {**measure(model, env, setup), "score": float(np.mean(returns))}

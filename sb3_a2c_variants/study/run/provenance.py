@@ -22,7 +22,7 @@ _ALWAYS = ("stable_baselines3", "sb3_contrib", "torch", "gymnasium", "numpy", "n
 _SIMULATORS = {"gymnasium.envs.mujoco": "mujoco", "gymnasium.envs.box2d": "Box2D"}
 
 _PACKAGE = Path(__file__).parents[2]
-_NOT_THE_ALGORITHM = ("study", "presets", "runs", "export", "cli", "zoo", "__pycache__")
+_NOT_THE_ALGORITHM = ("study", "presets", "runs", "cli", "zoo", "__pycache__")
 # What builds and scores a run, also one of stock's.
 _STUDY_CODE = ("study/run", "study/spec", "presets", "envs", "common", "schedules.py")
 

@@ -9,14 +9,16 @@ from stable_baselines3 import PPO
 from stable_baselines3.common.callbacks import BaseCallback, CallbackList
 
 from sb3_a2c_variants.presets.environments import env_spec
+from sb3_a2c_variants.presets.wrapper_statistics import read_statistics
 from sb3_a2c_variants.study.errors import StudyError
 from sb3_a2c_variants.study.folder import LOGGED
-from sb3_a2c_variants.study.run.evaluation import evaluate
+from sb3_a2c_variants.study.run.evaluation import MAX_EVALUATION_ENVS, evaluate
 from sb3_a2c_variants.study.run.watch import watch
 from sb3_a2c_variants.study.spec.run_setup import Setup
 from sb3_a2c_variants.training.callbacks import OccasionalCallback
 
 Point = dict[str, float]
+STATISTICS_SECONDS = 2.0
 
 
 def stop_score(setup: Setup) -> float | None:
@@ -50,6 +52,7 @@ class Recorder(OccasionalCallback):
         self.has_begun = False
         self._clock = 0.0
         self._inputs_version = -1
+        self._statistics_due = 0.0
 
     @property
     def curve(self) -> dict[str, list[float | None]]:
@@ -92,6 +95,7 @@ class Recorder(OccasionalCallback):
         if updated and self.progress["due"] <= self._steps() < self.steps and not self.progress["reached"]:
             self._add_point()
         self._note_inputs()
+        self._note_statistics()
 
     def _on_step(self) -> bool:
         return not self.progress["reached"]
@@ -104,6 +108,14 @@ class Recorder(OccasionalCallback):
         if self._inputs_version != watch.version:
             self._inputs_version, self.progress["inputs"] = watch.version, watch.inputs()
             self._clock = time.perf_counter()
+
+    def _note_statistics(self) -> None:
+        """A checkpoint may come long after an evaluation, and its weights need what the wrappers have learnt since."""
+        model: Any = self.model
+        if self._clock >= self._statistics_due:
+            self._statistics_due = self._clock + STATISTICS_SECONDS
+            if hasattr(model, "wrapper_statistics"):
+                model.wrapper_statistics.trained = read_statistics(model.env, MAX_EVALUATION_ENVS)
 
     def _note_update(self) -> bool:
         """Whether there has been an update since the last call; a run may stop and resume within a rollout."""
