@@ -1,12 +1,14 @@
 """What is hooked to torch's objects, and what a module holds, which torch offers no public or quick way to ask."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from importlib import import_module
 from itertools import count
 from typing import Any
 
 import torch as th
 from torch import nn
+from torch.distributions import Distribution
 from torch.utils.hooks import RemovableHandle
 
 MODULE_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
@@ -52,3 +54,14 @@ def members_and_hooks(modules: Iterable[nn.Module]) -> list[dict[Any, Any]]:
     """The modules' own dictionaries of layers, weights and hooks, which change as the modules do."""
     found = (getattr(module, name, None) for module in modules for name in (*MEMBERS, *MODULE_HOOKS))
     return [dictionary for dictionary in found if dictionary]
+
+
+@contextmanager
+def unvalidated_distributions() -> Iterator[None]:
+    """Their checks branch on a tensor's value, so they cannot be traced. torch has a setter for this, but no getter."""
+    before = Distribution._validate_args
+    Distribution.set_default_validate_args(False)
+    try:
+        yield
+    finally:
+        Distribution.set_default_validate_args(before)

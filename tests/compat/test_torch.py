@@ -65,3 +65,11 @@ def test_without_a_count_of_hooks_the_policy_is_looked_at_anew(monkeypatch):
     monkeypatch.delattr(RemovableHandle, "next_id")
     assert compat.hooks_ever_made() != compat.hooks_ever_made()
     assert A2CVariant("MlpPolicy", "CartPole-v1").learn(10).learner.n_updates == 2
+
+
+def test_distributions_check_their_arguments_again_after_the_block():
+    th.distributions.Distribution.set_default_validate_args(True)
+    with compat.unvalidated_distributions():
+        th.distributions.Normal(0.0, -1.0)
+    with pytest.raises(ValueError, match="scale"):
+        th.distributions.Normal(0.0, -1.0)

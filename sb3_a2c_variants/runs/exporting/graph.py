@@ -13,6 +13,7 @@ from gymnasium import spaces
 from torch import nn
 
 from sb3_a2c_variants.common.spaces import choice_bounds
+from sb3_a2c_variants.compat.torch import unvalidated_distributions
 from sb3_a2c_variants.runs.exporting.actor import greedy_actions
 from sb3_a2c_variants.runs.exporting.layout import Layout
 from sb3_a2c_variants.runs.exporting.tensors import State, array_spaces, input_name, torch_dtype
@@ -55,7 +56,7 @@ class Graph(nn.Module):
     def to_onnx(self) -> Any:
         """An ``onnx.ModelProto``, with the weights in it."""
         batch = th.export.Dim("batch")
-        with _quiet():
+        with _quiet(), unvalidated_distributions():
             program: Any = th.onnx.export(
                 self,
                 kwargs={"inputs": self.examples},

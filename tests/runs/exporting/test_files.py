@@ -10,6 +10,7 @@ import numpy as np
 import onnx
 import onnxruntime
 import pytest
+from torch.distributions import Distribution
 
 from sb3_a2c_variants.cli import main
 from sb3_a2c_variants.envs.statistics import made_usable
@@ -168,6 +169,7 @@ def test_an_own_extractor_under_gymnasiums_wrappers(out):
 
 
 def test_an_own_policy_above_a_wrapper_that_the_user_keeps(out):
+    Distribution.set_default_validate_args(True)  # As in a new process. torch's compiler turns it off for good.
     wrappers = [f"{TOYS}:Shifted", {"FrameStackObservation": {"stack_size": 2, "padding_type": "zero"}}]
     run = train(policy=f"{TOYS}:OwnPolicy", wrappers=wrappers, learning_rate=TINY)
     description = export(run, out, keep_wrapper="Shifted", check_steps=50)
