@@ -186,7 +186,7 @@ class A2CVariant(OnPolicyAlgorithm):
         may_compile = not (own_method or overridden(self, A2CVariant, "_update_current_progress_remaining"))
         iteration = 0
         while self.num_timesteps < total_timesteps or self.collector.can_go_on(self.rollout_buffer, self.settings):
-            if may_compile and compiled.rollout_for(callback, self.rollout_buffer):
+            if may_compile and self.collector.env is self.env and compiled.rollout_for(callback, self.rollout_buffer):
                 callback.on_rollout_start()
                 if not callback.on_step():
                     break

@@ -60,7 +60,7 @@ def make_envs(
         envs = VectorEnvAdapter(gym.make_vec(spec, count, **arguments))
     else:
         make = partial(gym.make, _checked_spec(env, settings, root), **arguments)
-        wrap = partial(_wrapped, list(_wrappers(settings, root)), bool(limit))
+        wrap = partial(_wrapped, list(_wrappers(settings, root)), settings.get("max_episode_steps"))
         kind = VEC_ENVS.get(vectorize, compiled_if_possible)
         envs = make_vec_env(make, count, seed, wrapper_class=wrap, vec_env_cls=kind)
     if isinstance(envs, VectorEnvAdapter) and seed is not None:
@@ -118,9 +118,9 @@ def _wrappers(settings: Settings, root: Path) -> Iterator[Callable[[gym.Env], gy
         yield partial(kind, **_as_data(arguments))
 
 
-def _wrapped(wrappers: list[Callable[[gym.Env], gym.Env]], has_time_limit: bool, env: gym.Env) -> gym.Env:
-    if has_time_limit and isinstance(env.unwrapped, CompiledEnv):
-        env.unwrapped.max_episode_steps = None  # The setting replaces its own, as it does a registered one.
+def _wrapped(wrappers: list[Callable[[gym.Env], gym.Env]], time_limit: int | None, env: gym.Env) -> gym.Env:
+    if time_limit and isinstance(env.unwrapped, CompiledEnv):
+        env.unwrapped.max_episode_steps = time_limit  # The setting replaces its own, as it does a registered one.
     for wrapper in wrappers:
         env = wrapper(env)
     return expose_statistics(env)

@@ -75,6 +75,16 @@ class OccasionalCallback(BaseCallback):
     def on_unseen_updates(self, figures: dict[str, np.ndarray]) -> None:
         """The ``train/`` figures of the updates in between. Those of the last one are in the logger, as usual."""
 
+    # SB3 brings num_timesteps up to date only in on_step(), which here comes before the steps.
+
+    def on_rollout_start(self) -> None:
+        self.num_timesteps = self.model.num_timesteps
+        super().on_rollout_start()
+
+    def on_rollout_end(self) -> None:
+        self.num_timesteps = self.model.num_timesteps
+        super().on_rollout_end()
+
     @property
     def needs_each_step(self) -> bool:
         """True for a subclass or a patch that has changed a hook, but not :meth:`steps_until_needed`."""

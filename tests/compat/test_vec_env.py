@@ -8,6 +8,7 @@ from gymnasium.vector import AsyncVectorEnv
 from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv
 
 from sb3_a2c_variants.compat.vec_env import SKIPPED_METHODS, awaits_a_seed, drain_pipes, take_reset_arguments
+from sb3_a2c_variants.envs.stepping.stepper import SKIPPED
 from tests.envs.stepping.test_patches import every_shortcut
 from tests.envs.stepping.test_stepper import assert_steps_as_sb3
 from tests.toy_envs import Diary, diaries
@@ -36,7 +37,7 @@ def test_sb3_steps_through_no_method_but_the_listed_ones():
 
 
 def test_sb3s_own_code_runs_when_a_listed_method_is_gone(monkeypatch):
-    monkeypatch.setitem(SKIPPED_METHODS, DummyVecEnv, (*SKIPPED_METHODS[DummyVecEnv], "_renamed"))
+    monkeypatch.setitem(SKIPPED, DummyVecEnv, (*SKIPPED_METHODS[DummyVecEnv], "_renamed"))
     monkeypatch.delattr("sb3_a2c_variants.envs.stepping.dummy.DummyShortcut.step")
     assert_steps_as_sb3(diaries)
 

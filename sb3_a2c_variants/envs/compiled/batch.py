@@ -1,9 +1,11 @@
 """The copies of an environment, laid out for compiled code. The Python objects keep all the state."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from copy import copy, deepcopy
+from functools import partial
+from operator import call, is_
 from typing import Any
 
 import numpy as np
@@ -55,10 +57,15 @@ class Batch:
             current=np.full(1 + max(env.state_size for env in envs), -1.0),
         )
         self.copies = copies._replace(code=compiled(self._source, types, copies))
-        self.edits = CompiledEnv.edits
+        self._lookups = [*self._source.lookups, *self._lookups_in_classes()]
+        self._edits, self._found = CompiledEnv.edits, [*map(call, self._lookups)]
+
+    def is_current(self) -> bool:
+        """False after an assignment to a copy, or to a name in a class or module that it reads. For every step."""
+        return self._edits == CompiledEnv.edits and all(map(is_, map(call, self._lookups), self._found))
 
     def has_same_code(self) -> bool:
-        """False once a function or a constant has been redefined, as happens in a notebook."""
+        """Far slower, but it also sees a global array that was edited, or a function that was reloaded, in place."""
         return Source(self.envs[0]).digest == self._source.digest
 
     def explained(self, error: Exception, locate: Locate = "environment {}".format) -> Exception:
@@ -81,6 +88,11 @@ class Batch:
         names = ("state", "episode_totals", "np_random", *self._source.parameters)
         limit = float(env.max_episode_steps or math.inf)
         return {name: getattr(env, name, None) for name in names} | {"compiled_action": action, "compiled_limit": limit}
+
+    def _lookups_in_classes(self) -> list[Callable[[], Any]]:
+        source, kinds = self._source, set(map(type, self.envs))
+        names = ("max_episode_steps", *source.parameters, *source.constants, *source.methods, *source.properties)
+        return [partial(getattr, kind, name, None) for kind in kinds for name in names if hasattr(kind, name)]
 
     def _type_of(self, name: str) -> Any:
         kind = common_type({type_of(values[name], name in WRITABLE) for values in self._values})

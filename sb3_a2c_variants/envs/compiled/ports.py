@@ -32,8 +32,8 @@ def as_compiled(env: gym.Env) -> CompiledEnv:
         raise ValueError(f"{reason} {UNCOMPILED}")
     bare = env.unwrapped
     compiled = bare if isinstance(bare, CompiledEnv) else PORTS[type(bare)](bare)
-    limits = [time_limit_of(each) for each in _wrappers(env) if isinstance(each, TimeLimit)]
-    compiled.max_episode_steps = min(filter(None, [*limits, compiled.max_episode_steps]), default=None)
+    if limits := [time_limit_of(each) for each in _wrappers(env) if isinstance(each, TimeLimit)]:
+        compiled.max_episode_steps = min(filter(None, [*limits, compiled.max_episode_steps]))
     compiled.spec = bare.spec
     prepare(compiled)
     return compiled

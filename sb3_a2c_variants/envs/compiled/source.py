@@ -10,9 +10,9 @@ import inspect
 import linecache
 import sys
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from enum import Enum
-from functools import cache
+from functools import cache, partial
 from itertools import pairwise, takewhile
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
@@ -47,6 +47,7 @@ class Source:
     :ivar parameters: The names of the attributes that are read afresh at each use.
     :ivar constants: The attributes that become part of the code: text, ``None``, enum members and functions.
     :ivar unusable: The attributes that are neither, which is an error only if they turn out to be read.
+    :ivar lookups: Each gives the present value of a name that the functions read from a module, closure or class.
     :ivar is_cacheable: False if it uses an object whose content the digest cannot cover, such as a jitclass.
     """
 
@@ -57,6 +58,7 @@ class Source:
         self.parameters: list[str] = []
         self.constants: dict[str, Any] = {}
         self.unusable: dict[str, Any] = {}
+        self.lookups: list[Callable[[], Any]] = []
         self.name, self.is_cacheable = type(env).__name__, True
         self._env, self._seen = env, set[str]()
         for name in METHODS:
@@ -99,7 +101,10 @@ class Source:
         for path, line in paths.items():
             if path[0] in outside:
                 value, length = outside[path[0]], 1
+                self.lookups.append(_lookup_of(path[0], function))
                 while length < len(path) and _is_namespace(value) and hasattr(value, path[length]):
+                    if not is_library(value):
+                        self.lookups.append(partial(getattr, value, path[length], None))
                     value, length = getattr(value, path[length]), length + 1
                 _refuse_global_stream(value, function, line)
                 reads[path[:length]] = value
@@ -154,6 +159,11 @@ def is_library(value: Any) -> bool:
 def closure_of(function: FunctionType) -> dict[str, Any]:
     cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
     return {name: cell.cell_contents for name, cell in cells}
+
+
+def _lookup_of(name: str, function: FunctionType) -> Callable[[], Any]:
+    cells = dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
+    return partial(getattr, cells[name], "cell_contents") if name in cells else partial(function.__globals__.get, name)
 
 
 def _is_namespace(value: Any) -> bool:

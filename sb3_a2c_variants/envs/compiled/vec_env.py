@@ -42,7 +42,7 @@ class CompiledVecEnv(DummyVecEnv):
     def batch(self) -> Batch:
         """The copies as they are now, for compiled code."""
         batch = self._batch
-        if batch is None or batch.edits != CompiledEnv.edits or batch.envs != self.envs:
+        if batch is None or not batch.is_current() or batch.envs != self.envs:
             batch = self._batch = Batch(self.envs)
         return batch
 

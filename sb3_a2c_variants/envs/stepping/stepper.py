@@ -38,7 +38,7 @@ WRAPPER_SHORTCUTS: dict[type, Any] = {
     VecMonitor: MonitorShortcut,
     VecTransposeImage: TransposeShortcut,
 }
-SKIPPED = SKIPPED_METHODS | {CompiledVecEnv: ("step", "step_async", "step_wait", "reset", "env_method")}
+SKIPPED = SKIPPED_METHODS | {CompiledVecEnv: ("step", "step_async", "step_wait", "step_located", "reset", "env_method")}
 
 
 class Stepper:

@@ -22,6 +22,7 @@ from stable_baselines3.common.vec_env import DummyVecEnv, VecEnvWrapper, VecFram
 from sb3_a2c_variants import A3C, A2CVariant
 from sb3_a2c_variants.envs import CompiledEnv, CompiledVecEnv, CompileError
 from sb3_a2c_variants.study import Study
+from tests.envs.compiled import simulators
 from tests.envs.compiled.simulators import Dials, Shop, assert_same_steps, compiled, plain
 
 
@@ -79,6 +80,22 @@ def test_parameters_and_data_change_at_any_time_without_compiling():
         envs.envs[1].unwrapped.state = np.array([5.0, 0])
     assert_same_steps(ours, theirs, 20, reset=False)
     assert ours.batch.copies.code == code
+
+
+def test_an_assignment_to_the_class_or_to_a_global_holds_from_the_next_step(monkeypatch):
+    class Local(Shop):
+        demand = 2.0
+
+        def __init__(self):
+            super().__init__()
+            del self.demand
+
+    ours, theirs = compiled(Local), plain(Local)
+    assert_same_steps(ours, theirs, 5)
+    for owner, name, value in [(Local, "demand", 0.5), (Shop, "max_episode_steps", 4), (simulators, "FEE", 0.5)]:
+        monkeypatch.setattr(owner, name, value)
+        assert_same_steps(ours, theirs, 20, reset=False)
+    assert ours.batch is ours.batch
 
 
 def test_text_is_part_of_the_code_and_must_be_alike_in_all_copies():
@@ -167,6 +184,7 @@ def test_a_model_compiles_the_class_unless_that_would_skip_something():
 def test_the_setting_replaces_the_classs_time_limit(vectorize):
     model = A2CVariant.from_preset({}, Dials, max_episode_steps=20, vectorize=vectorize).learn(45)
     assert [episode["l"] for episode in model.ep_info_buffer] == [20, 20]
+    assert model.env.envs[0].unwrapped.max_episode_steps == 20  # The methods may read it.
 
 
 class Doubled(VecEnvWrapper):

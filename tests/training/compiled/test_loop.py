@@ -167,6 +167,7 @@ class Every(OccasionalCallback):
         self.unseen += figures["train/n_updates"].tolist()
 
     def _on_rollout_start(self):
+        assert self.num_timesteps == self.model.num_timesteps
         self.seen.append(self.model.learner.n_updates)
         if self.model.num_timesteps % self.period == 0 < self.model.num_timesteps:
             self.act(self.model)
@@ -193,6 +194,20 @@ def test_an_occasional_callback_is_called_when_it_asks_and_misses_no_update(path
 )
 def test_what_such_a_callback_changes_holds_at_once(act):
     assert_same_run(*(model_on(make=make).learn(400, Every(150, act)) for make in (compiled, plain)))
+
+
+def test_such_a_callback_can_swap_the_environment():
+    class Swap(Every):
+        steps_until_needed = Every.steps_until_needed
+
+        def _on_rollout_end(self):
+            if self.num_timesteps == 150:
+                self.model.set_env(other, force_reset=False)
+
+    other = compiled(Shop, prices=np.zeros(15))
+    other.reset()
+    model = model_on().learn(450, Swap(150))
+    assert model.env is other and model.ep_info_buffer[-1]["r"] < 0
 
 
 class OwnTrain(A2CVariant):
