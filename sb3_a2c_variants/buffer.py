@@ -172,12 +172,17 @@ class VariantBuffer(RolloutBuffer):
         log_probs: np.ndarray,
         cuts: list[TimeLimitCut],
     ) -> None:
-        """Copy in a whole rollout. The values at the time limits are already part of ``rewards``."""
-        self.observations[:] = observations.reshape(self.observations.shape)
-        self.episode_starts[:], self.actions[:] = episode_starts, actions.reshape(self.actions.shape)
-        self.rewards[:], self.values[:], self.log_probs[:] = rewards, values, log_probs
-        self.masks = [] if masks is None else list(masks.reshape(self.buffer_size, self.n_envs, -1).copy())
-        self.bootstraps, self.pos = cuts, self.buffer_size
+        """Copy in many steps. The values at the time limits are already part of ``rewards``."""
+        rows = slice(self.pos, self.pos + len(rewards))
+        if rows.stop > self.buffer_size:
+            self.resize(rows.stop)
+        self.observations[rows] = observations.reshape(-1, *self.observations.shape[1:])
+        self.episode_starts[rows], self.actions[rows] = episode_starts, actions.reshape(-1, *self.actions.shape[1:])
+        self.rewards[rows], self.values[rows], self.log_probs[rows] = rewards, values, log_probs
+        if masks is not None:
+            self.masks += list(masks.reshape(*rewards.shape, -1).copy())
+        self.bootstraps += cuts
+        self.pos = rows.stop
 
     def bootstrap(self, rewards: np.ndarray, envs: np.ndarray, observations: Observations, values: np.ndarray) -> None:
         """Add the value of the true last ``observations`` of ``envs`` to this step's ``rewards``, as stock does."""

@@ -50,7 +50,8 @@ class AutoCheckpoint(OccasionalCallback):
     Writes ``folder/checkpoint_STEP.zip`` between updates, and when ``learn()`` ends without an error.
 
     On SIGUSR1 it writes one and goes on. On Ctrl-C or SIGTERM it writes one after the next step, and then lets the
-    signal take its course. A second Ctrl-C does not wait for that step.
+    signal take its course. A second Ctrl-C does not wait for that step. A rollout that is compiled as a whole counts
+    as one step.
 
     :param folder: For one run alone.
     :param every_steps: Write after this many steps, counted over all environments.

@@ -41,6 +41,11 @@ def type_of(value: Any, writable: bool = False) -> Any:
     return None
 
 
+def is_frozen(array: np.ndarray) -> bool:
+    """Whether Numba copies this array into code that reads it as a global. Otherwise the code holds its address."""
+    return (array.flags.c_contiguous or array.flags.f_contiguous) and array.nbytes <= 10**6
+
+
 def common_type(kinds: set[Any]) -> Any:
     """The one that holds values of all these types, as a float holds an integer. Otherwise ``None``."""
     if len(kinds) == 1 or None in kinds:

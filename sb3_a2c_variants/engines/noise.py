@@ -45,6 +45,13 @@ class Noise:
             missing -= 1 + more
         return np.concatenate(pieces).reshape(steps, count)
 
+    def mark(self) -> Any:
+        """A place in the stream, for :meth:`rewind`."""
+        return self.generator.bit_generator.state, self._uniform, self._normal
+
+    def rewind(self, mark: Any) -> None:
+        self.generator.bit_generator.state, self._uniform, self._normal = mark
+
     def new_seed(self) -> int:
         return int(self.generator.integers(2**30))
 
@@ -73,3 +80,14 @@ class TorchNoise(Noise):
 
     def normal(self, count: int) -> np.ndarray:
         return th.randn(count, dtype=th.float64).numpy()
+
+    def for_steps(self, steps: int, count: int, normal: bool) -> np.ndarray:
+        if normal:  # torch draws many normal numbers in another way than it draws a few.
+            return np.array([self.normal(count) for _ in range(steps)])
+        return self.uniform(steps * count).reshape(steps, count)
+
+    def mark(self) -> Any:
+        return th.get_rng_state()
+
+    def rewind(self, mark: Any) -> None:
+        th.set_rng_state(mark)

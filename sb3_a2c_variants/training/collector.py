@@ -103,10 +103,17 @@ class Collector:
             callback.on_rollout_start()
         self.refresh(buffer)
         try:
-            if compiled := self.compiled_rollout(callback, buffer, n_steps):
-                if self.cancelled or not (shown is None or callback.on_step()):
+            compiled = self.compiled_rollout(callback, buffer, n_steps)
+            if compiled and shown is not None:  # Its one call comes first, and may change what can be compiled.
+                if not callback.on_step():
                     return False
-                self.play_compiled(compiled, buffer)
+                self.refresh(buffer)
+                compiled = self.compiled_rollout(callback, buffer, n_steps)
+            if compiled:
+                while self._goes_on(buffer):
+                    if self.cancelled:
+                        return False
+                    self.play_compiled(compiled, buffer)
             elif not self._play(callback, shown, buffer):
                 self.phase = Phase.PAUSED if buffer.pos else Phase.IDLE
                 return False
@@ -126,14 +133,20 @@ class Collector:
     def compiled_rollout(self, callback: BaseCallback, buffer: VariantBuffer, n_steps: int) -> CompiledRollout | None:
         """What can play the next rollout without returning to Python, unless that would skip something."""
         env, settings = self._stepper.compiled_env, self._run.settings
-        if env is None or settings.full_episodes or self.phase is Phase.PAUSED or self._log_every_step:
+        if env is None or self.phase is Phase.PAUSED or self._log_every_step:
             return None
         engine = self.engines.current()
         if not (isinstance(engine, NumbaEngine) and engine.is_composable):
             return None
         if needs_each_step(callback) or not buffer.own_methods.isdisjoint(("add", "reset")):
             return None
-        key = env, engine, n_steps, bool(settings.use_masking), settings.stats_window_size
+        key = (
+            env,
+            engine,
+            None if settings.full_episodes else n_steps,
+            bool(settings.use_masking),
+            settings.stats_window_size,
+        )
         if key != self._compiled[0]:
             self._compiled = key, CompiledRollout(*key)
         return self._compiled[1]
@@ -141,16 +154,20 @@ class Collector:
     def play_compiled(
         self, compiled: CompiledRollout, buffer: VariantBuffer, rollouts: int = 1, kernel: Any = None
     ) -> bool:
-        """Leave the last of some rollouts in ``buffer``. Return ``False`` if ``kernel`` found a fault of its own."""
+        """Add the last of some rollouts to ``buffer``. Return ``False`` if ``kernel`` found a fault of its own."""
         position, self.observations = (self.observations, self.episode_starts), None
         first_step, n_envs, batch = self._run.num_timesteps, self.env.num_envs, compiled.env.batch
+        lengths = buffer.episode_lengths
+        going_on = None if lengths is None else lengths == 0
 
         def locate(index: int) -> str:
             return f"environment {self.first_env + index} at step {first_step + (compiled.steps_taken + 1) * n_envs}"
 
         try:
             try:
-                is_sound = compiled.run(batch.copies, position, self.noise, float(buffer.gamma), rollouts, kernel)
+                is_sound = compiled.run(
+                    batch.copies, position, self.noise, float(buffer.gamma), lengths, rollouts, kernel
+                )
             except Exception as error:
                 raise batch.explained(error, locate) from None
             if not is_sound:
@@ -160,7 +177,10 @@ class Collector:
             self._run.num_timesteps += compiled.steps_taken * n_envs
             infos = [{"episode": compiled.env.episode_info(total, length)} for total, length, _ in compiled.episodes()]
             self._run.log_episodes(infos, [True] * len(infos))
-        self.observations, self.episode_starts = compiled.store_in(buffer)
+        if lengths is not None:
+            lengths[going_on & (lengths > 0)] += buffer.pos
+        compiled.store_in(buffer)
+        self.observations, self.episode_starts = compiled.position()
         return True
 
     def refresh(self, buffer: VariantBuffer) -> None:
@@ -219,11 +239,11 @@ class Collector:
 
     def _play(self, callback: BaseCallback, shown: Locals | None, buffer: VariantBuffer) -> bool:
         run, engine, n_envs, step = self._run, self.engines.current(), self.env.num_envs, self._stepper.step
-        settings, lengths = run.settings, buffer.episode_lengths
+        settings = run.settings
         mask_bounds = choice_bounds(buffer.action_space) if settings.use_masking else None
         sde_period = settings.sde_sample_freq if settings.sde_sample_freq > 0 else 2**62
         masks, going_on, self.phase = None, True, Phase.COLLECTING
-        while going_on and (buffer.pos < buffer.buffer_size if lengths is None else self._episodes_go_on(buffer)):
+        while going_on and self._goes_on(buffer):
             if self.cancelled:
                 return False
             if settings.use_sde and buffer.pos % sde_period == 0:
@@ -285,9 +305,10 @@ class Collector:
         if memory is not None:
             memory[..., ended, :] = 0
 
-    def _episodes_go_on(self, buffer: VariantBuffer) -> bool:
-        """With ``full_episodes``: whether another step is needed. The buffer is sized to fit either way."""
-        lengths: Any = buffer.episode_lengths
+    def _goes_on(self, buffer: VariantBuffer) -> bool:
+        """Whether another step is needed. With ``full_episodes``, the buffer is sized to fit either way."""
+        if (lengths := buffer.episode_lengths) is None:
+            return buffer.pos < buffer.buffer_size
         if 0 not in lengths.tolist():
             buffer.resize(buffer.pos)
             return False

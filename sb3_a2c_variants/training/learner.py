@@ -105,7 +105,8 @@ class Learner:
     def is_made_of_kernels(self) -> bool:
         """Whether ``compiled/updates.py`` makes the update that :meth:`update` would. A new variant may end that."""
         settings = self.settings
-        return settings.stop_gradient and not (self.needs_newest_weights or self.tuner or settings.probability_floor)
+        in_python = self.needs_newest_weights or self.tuner or settings.probability_floor or settings.full_episodes
+        return settings.stop_gradient and not in_python
 
     @property
     def checks_scale(self) -> bool:

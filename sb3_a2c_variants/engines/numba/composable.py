@@ -126,7 +126,7 @@ def act(
 
 @lean_subkernel
 def value_samples(networks: Networks, passes: Passes, values: np.ndarray) -> None:
-    """Run the critic once, on all that :func:`act` has seen."""
+    """Run the critic once, on as many of the samples that :func:`act` has seen as there are ``values``."""
     _values(networks, passes.transposed, passes.features, passes.critic_hidden, values)
 
 

@@ -61,11 +61,15 @@ class Batch:
         self._edits, self._found = CompiledEnv.edits, [*map(call, self._lookups)]
 
     def is_current(self) -> bool:
-        """False after an assignment to a copy, or to a name in a class or module that it reads. For every step."""
-        return self._edits == CompiledEnv.edits and all(map(is_, map(call, self._lookups), self._found))
+        """False after an assignment to a copy, or a change to what it reads from a class or module. For every step."""
+        return (
+            self._edits == CompiledEnv.edits
+            and all(map(is_, map(call, self._lookups), self._found))
+            and all(array.tobytes() == content for array, content in self._source.frozen)
+        )
 
     def has_same_code(self) -> bool:
-        """Far slower, but it also sees a global array that was edited, or a function that was reloaded, in place."""
+        """Far slower, but it also sees a function that was reloaded in place."""
         return Source(self.envs[0]).digest == self._source.digest
 
     def explained(self, error: Exception, locate: Locate = "environment {}".format) -> Exception:

@@ -33,7 +33,11 @@ def as_compiled(env: gym.Env) -> CompiledEnv:
     bare = env.unwrapped
     compiled = bare if isinstance(bare, CompiledEnv) else PORTS[type(bare)](bare)
     if limits := [time_limit_of(each) for each in _wrappers(env) if isinstance(each, TimeLimit)]:
-        compiled.max_episode_steps = min(filter(None, [*limits, compiled.max_episode_steps]))
+        # The same object may be wrapped again, with another limit.
+        own, applied = vars(compiled).get("limit_before_wrappers", (None, None))
+        own = own if compiled.max_episode_steps == applied else compiled.max_episode_steps
+        compiled.max_episode_steps = min(filter(None, [*limits, own]))
+        vars(compiled)["limit_before_wrappers"] = own, compiled.max_episode_steps
     compiled.spec = bare.spec
     prepare(compiled)
     return compiled

@@ -20,7 +20,7 @@ from typing import Any
 import numpy as np
 from numba.extending import is_jitted
 
-from sb3_a2c_variants.compat.numba_objects import type_of
+from sb3_a2c_variants.compat.numba_objects import is_frozen, type_of
 
 METHODS = ("reset_state", "step_state", "observe", "allowed_actions")
 # Their functions are left for Numba to know, or to refuse.
@@ -48,6 +48,7 @@ class Source:
     :ivar constants: The attributes that become part of the code: text, ``None``, enum members and functions.
     :ivar unusable: The attributes that are neither, which is an error only if they turn out to be read.
     :ivar lookups: Each gives the present value of a name that the functions read from a module, closure or class.
+    :ivar frozen: The global arrays that Numba copies into the code, each with its content.
     :ivar is_cacheable: False if it uses an object whose content the digest cannot cover, such as a jitclass.
     """
 
@@ -59,6 +60,7 @@ class Source:
         self.constants: dict[str, Any] = {}
         self.unusable: dict[str, Any] = {}
         self.lookups: list[Callable[[], Any]] = []
+        self.frozen: list[tuple[np.ndarray, bytes]] = []
         self.name, self.is_cacheable = type(env).__name__, True
         self._env, self._seen = env, set[str]()
         for name in METHODS:
@@ -126,7 +128,10 @@ class Source:
             return self._describe(list(value.items()))
         if isinstance(value, tuple | list):
             return f"{getattr(value, '_fields', '')}({', '.join(map(self._describe, value))})"
+        if isinstance(value, np.ndarray) and not is_frozen(value):
+            return self._opaque(value)
         if isinstance(value, np.ndarray | np.generic):
+            self.frozen += [(value, value.tobytes())] if isinstance(value, np.ndarray) else []
             return f"{value.dtype}{value.shape}{hashlib.sha256(value.tobytes()).hexdigest()}"
         if isinstance(value, Enum):
             return f"{value.name} of {self._describe(type(value))}"

@@ -17,7 +17,7 @@ from sb3_a2c_variants.envs import CompiledVecEnv
 from sb3_a2c_variants.presets.settings import Settings
 from sb3_a2c_variants.study.errors import StudyError
 from sb3_a2c_variants.study.run.faults import refuse_not_finite
-from sb3_a2c_variants.training.compiled.evaluation import greedy_returns
+from sb3_a2c_variants.training.compiled.evaluation import episode_returns
 
 MAX_EPISODE_STEPS = 100_000
 
@@ -65,12 +65,12 @@ class Actor:
             raise Divergence("The policy's action is NaN.")
         return Step(observations, episode_starts, masks, actions)
 
-    def at_once(self, env: VecEnv, seed: int, longest: int) -> list[float] | None:
-        """The return of an episode in each environment, if compiled code can play them as :meth:`act` would."""
+    def at_once(self, env: VecEnv, count: int, seed: int, longest: int) -> list[float] | None:
+        """The return of an episode in ``count`` environments, if compiled code can play them as :meth:`act` would."""
         model = self.model
-        if not self.deterministic or self.normalizer is not None or overridden(model, A2CVariant, "predict"):
+        if self.normalizer is not None or overridden(model, A2CVariant, "predict"):
             return None
-        return greedy_returns(model.engines, env, bool(model.use_masking), seed, longest)
+        return episode_returns(model.engines, env, count, seed, longest, bool(model.use_masking), self.deterministic)
 
 
 def play(
@@ -85,13 +85,13 @@ def play(
     longest = max(MAX_EPISODE_STEPS, settings.get("max_episode_steps", 0))
     returns: list[float] = []
     while len(returns) < episodes:
-        count = min(env.num_envs, episodes - len(returns))
-        if on_step is None and type(player) is Actor and (known := player.at_once(env, seed + len(returns), longest)):
-            returns += known[:count]
-            continue
+        count, first_seed = min(env.num_envs, episodes - len(returns)), seed + len(returns)
         if returns:  # For an environment that draws from a global generator. Building it seeded the first batch.
-            set_random_seed(seed + len(returns))
-        env.seed(seed + len(returns))
+            set_random_seed(first_seed)
+        if on_step is None and type(player) is Actor and (known := player.at_once(env, count, first_seed, longest)):
+            returns += known
+            continue
+        env.seed(first_seed)
         with _resting_when_done(env):
             returns += _one_each(player, env, count, longest, on_step)
     refuse_not_finite("reward", returns)

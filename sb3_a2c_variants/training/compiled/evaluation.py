@@ -1,4 +1,4 @@
-"""Greedy episodes in compiled code: a rollout without noise, from which nothing is learnt."""
+"""Episodes for a score, in compiled code: a rollout of whole episodes from which nothing is learnt."""
 
 from contextlib import suppress
 from typing import Any
@@ -7,28 +7,25 @@ import numpy as np
 from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_a2c_variants.engines import EngineSelector
-from sb3_a2c_variants.engines.noise import Noise
+from sb3_a2c_variants.engines.noise import Noise, TorchNoise
 from sb3_a2c_variants.engines.numba.engine import NumbaEngine
 from sb3_a2c_variants.envs import CompiledVecEnv
 from sb3_a2c_variants.envs.stepping import Stepper
 from sb3_a2c_variants.training.compiled.rollout import CompiledRollout
 
-STEPS_AT_A_TIME = 50
 
-
-class _NoNoise(Noise):
+class _NoNoise(TorchNoise):
     """A Gaussian's mean, and the likeliest discrete action."""
-
-    def __init__(self) -> None:
-        pass
 
     def for_steps(self, steps: int, count: int, normal: bool) -> np.ndarray:
         return np.zeros((steps, count if normal else 0))
 
 
-def greedy_returns(engines: EngineSelector, env: VecEnv, masking: bool, seed: int, longest: int) -> list[float] | None:
+def episode_returns(
+    engines: EngineSelector, env: VecEnv, count: int, seed: int, longest: int, masking: bool, deterministic: bool
+) -> list[float] | None:
     """
-    The return of one episode in each copy, the first of which has this seed.
+    The return of one episode in each of the first ``count`` copies, with the actions that ``predict`` would take.
 
     ``None`` if they must be played step by step. So they must after any fault, which that path then reports.
     """
@@ -39,15 +36,15 @@ def greedy_returns(engines: EngineSelector, env: VecEnv, masking: bool, seed: in
         return None
     env.seed(seed)
     position: Any = env.reset(), np.ones(env.num_envs)
-    rollout = CompiledRollout(env, engine, STEPS_AT_A_TIME, masking, window=STEPS_AT_A_TIME * env.num_envs)
-    returns: dict[int, float] = {}
+    rollout = CompiledRollout(env, engine, None, masking, window=count)
+    noise: Noise = _NoNoise() if deterministic else TorchNoise()
+    start, steps, returns, lengths = noise.mark(), 0, [0.0] * count, np.arange(env.num_envs) // count
     with suppress(Exception):
-        for _ in range(longest // STEPS_AT_A_TIME):
-            if not rollout.run(env.batch.copies, position, _NoNoise(), gamma=0.0):
-                break
+        while steps < longest and not lengths.all() and rollout.run(env.batch.copies, position, noise, 0.0, lengths):
             for total, _, index in rollout.episodes():
-                returns.setdefault(int(index), total)
-            if len(returns) == env.num_envs:
-                return [returns[index] for index in range(env.num_envs)]
-            position = rollout.tables.observations[-1], rollout.tables.episode_starts[-1]
+                returns[int(index)] = total
+            steps, position = steps + rollout.steps_taken, rollout.position()
+    if lengths.all() and steps <= longest:
+        return returns
+    noise.rewind(start)
     return None

@@ -3,6 +3,7 @@
 import math
 import time
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -31,6 +32,8 @@ from sb3_a2c_variants.normalization import rescales_actions
 
 # How long a call stays in compiled code, where no signal is answered.
 CALL_SECONDS = 0.02
+# Whole episodes are played in pieces of about this many samples.
+PIECE = 512
 # The entries of ``Tables.counts``.
 STEPS, EPISODES = range(2)
 
@@ -42,6 +45,7 @@ class Tables(NamedTuple):
     :param masks: A row for each sample, or none.
     :param cut_values: Where a time limit has cut an episode, the value of its ``cut_observations``. Elsewhere NaN.
     :param episodes: The return, length and environment of the latest, in a ring.
+    :param lengths: For whole episodes, where only each environment's first counts: 0 until it ends. Otherwise empty.
     :param counts: The steps that have been taken and the episodes that have ended.
     :param decoding: From the policy's action to the environment's: see :func:`_decoding`.
     """
@@ -55,6 +59,7 @@ class Tables(NamedTuple):
     cut_values: np.ndarray
     cut_observations: np.ndarray
     episodes: np.ndarray
+    lengths: np.ndarray
     counts: np.ndarray
     decoding: np.ndarray
 
@@ -63,7 +68,7 @@ class Tables(NamedTuple):
 def play(
     copies: Copies, networks: Networks, passes: Passes, tables: Tables, draws: np.ndarray, gamma: float, stop: int
 ) -> bool:
-    """Take steps until ``stop`` have been counted. Return ``False`` at a step for which there is no action."""
+    """Step until ``stop`` are counted, or whole episodes have all ended. Return ``False`` if there is no action."""
     n_steps, n_envs = tables.rewards.shape
     while tables.counts[STEPS] < stop:
         step = tables.counts[STEPS]
@@ -94,16 +99,25 @@ def play(
         for i in range(n_envs):
             tables.rewards[t, i], tables.cut_values[t, i] = copies.outcomes[i, REWARD], math.nan
             tables.episode_starts[t + 1, i] = copies.outcomes[i, ENDING] != 0
-            if copies.outcomes[i, ENDING] != 0:
-                episode = tables.episodes[tables.counts[EPISODES] % len(tables.episodes)]
-                episode[0], episode[1], episode[2] = copies.outcomes[i, RETURN], copies.outcomes[i, LENGTH], i
-                tables.counts[EPISODES] += 1
+            if copies.outcomes[i, ENDING] == 0 or (len(tables.lengths) and tables.lengths[i]):
+                continue
+            if len(tables.lengths):
+                tables.lengths[i] = t + 1
+            episode = tables.episodes[tables.counts[EPISODES] % len(tables.episodes)]
+            episode[0], episode[1], episode[2] = copies.outcomes[i, RETURN], copies.outcomes[i, LENGTH], i
+            tables.counts[EPISODES] += 1
             if copies.outcomes[i, ENDING] == TRUNCATED:
                 _copy(copies.last_observations[i], tables.cut_observations[t, i])
                 value_others(networks, passes, copies.last_observations[i : i + 1], tables.cut_values[t, i : i + 1])
                 tables.rewards[t, i] += np.float32(gamma) * tables.cut_values[t, i]
-        if t == n_steps - 1:
-            value_samples(networks, passes, tables.values.reshape(n_steps * n_envs))
+
+        all_ended = len(tables.lengths) > 0
+        for length in tables.lengths:
+            all_ended &= length != 0
+        if all_ended or t == n_steps - 1:
+            value_samples(networks, passes, tables.values.reshape(n_steps * n_envs)[: first + n_envs])
+        if all_ended:
+            break
     return True
 
 
@@ -130,12 +144,16 @@ class CompiledRollout:
     """
     The arrays that :func:`play` works in, and the way from them to a buffer. It keeps nothing that a run needs.
 
+    :param n_steps: ``None`` for whole episodes.
     :param window: How many of the latest episodes are logged.
     :ivar steps_per_call: As many as take about ``CALL_SECONDS``. The results do not depend on it.
     """
 
-    def __init__(self, env: CompiledVecEnv, engine: NumbaEngine, n_steps: int, masking: bool, window: int) -> None:
+    def __init__(
+        self, env: CompiledVecEnv, engine: NumbaEngine, n_steps: int | None, masking: bool, window: int
+    ) -> None:
         self.env, self.engine, self.steps_per_call = env, engine, 1
+        is_whole, n_steps = n_steps is None, n_steps or max(PIECE // env.num_envs, 16)
         networks, copies, shape = engine.networks(), env.batch.copies, (n_steps, env.num_envs)
         samples, size = math.prod(shape), copies.observations.shape[1]
         self.passes = Passes.of(networks, samples, env.num_envs, copies.actions.shape[1])
@@ -146,6 +164,7 @@ class CompiledRollout:
             **{name: np.zeros(shape, FLOAT32) for name in ("rewards", "values", "log_probs", "cut_values")},
             cut_observations=np.zeros((*shape, size)),
             episodes=np.zeros((window, 3)),
+            lengths=np.zeros(env.num_envs * is_whole, np.int64),
             counts=np.zeros(2, np.int64),
             decoding=_decoding(env.action_space, rescales_actions(engine.policy)),
         )
@@ -161,24 +180,35 @@ class CompiledRollout:
         position: tuple[np.ndarray, np.ndarray],
         noise: Noise,
         gamma: float,
+        lengths: np.ndarray | None,
         rollouts: int = 1,
         kernel: Callable[..., bool] | None = None,
     ) -> bool:
         """
         Play some rollouts from these observations and episode starts. Return ``False`` if the kernel did.
 
+        :param lengths: For whole episodes: 0 for each that goes on. It gets the steps that this run has added to one
+            that ends, and the run stops once all have.
         :param kernel: To call in place of :func:`play`.
         """
         tables, networks = self.tables, self.engine.networks()
         tables.observations[-1], tables.episode_starts[-1] = position[0].reshape(self.env.num_envs, -1), position[1]
-        steps, done, tables.counts[:] = rollouts * len(tables.rewards), 0, 0
-        draws = noise.for_steps(steps, copies.actions.size, normal=not len(networks.bounds))
-        while done < steps:
+        steps, tables.counts[:] = rollouts * len(tables.rewards), 0
+        draw = partial(noise.for_steps, count=copies.actions.size, normal=not len(networks.bounds))
+        if lengths is not None:
+            tables.lengths[:], mark = lengths, noise.mark()
+        draws = draw(steps)
+        while (done := self.steps_taken) < steps and (lengths is None or not tables.lengths.all()):
             stop, start_time = min(done + self.steps_per_call, steps), time.perf_counter()
             if not (kernel or play)(copies, networks, self.passes, tables, draws, gamma, stop):
                 return False
-            affordable = (stop - done) * CALL_SECONDS / max(time.perf_counter() - start_time, 1e-6)
-            self.steps_per_call, done = max(int(min(affordable, 4 * self.steps_per_call)), 1), stop
+            affordable = (self.steps_taken - done) * CALL_SECONDS / max(time.perf_counter() - start_time, 1e-6)
+            self.steps_per_call = max(int(min(affordable, 4 * self.steps_per_call)), 1)
+        if lengths is not None:
+            lengths[:] = tables.lengths
+            if done < steps:  # The stream must stand where it would after these steps alone.
+                noise.rewind(mark)
+                draw(done)
         return True
 
     def raise_if_no_action(self, locate: Locate, first_env: int) -> None:
@@ -194,25 +224,32 @@ class CompiledRollout:
         count, ring = int(self.tables.counts[EPISODES]), self.tables.episodes
         return (ring[:count] if count <= len(ring) else np.roll(ring, -count, axis=0)).tolist()
 
-    def store_in(self, buffer: VariantBuffer) -> tuple[np.ndarray, np.ndarray]:
-        """Copy the last rollout into an empty buffer. Return the observations and episode starts that follow it."""
-        tables, as_observations, cuts = self.tables, self.env.as_observations, []
-        is_cut = tables.cut_values == tables.cut_values
+    def position(self) -> tuple[np.ndarray, np.ndarray]:
+        """The observations and episode starts that follow the last :meth:`run`."""
+        row = self._last_steps()
+        return self.env.as_observations(self.tables.observations[row]), self.tables.episode_starts[row] != 0
+
+    def store_in(self, buffer: VariantBuffer) -> None:
+        """Add the last rollout, or as much of it as was played."""
+        tables, steps, cuts = self.tables, self._last_steps(), []
+        samples, is_cut = steps * self.env.num_envs, ~np.isnan(tables.cut_values[:steps])
         for step in dict.fromkeys(is_cut.nonzero()[0].tolist()):
             envs = is_cut[step].nonzero()[0]
-            observations = as_observations(tables.cut_observations[step, envs])
-            cuts.append(TimeLimitCut(step, envs, observations, tables.cut_values[step, envs], buffer.gamma))
+            last = self.env.as_observations(tables.cut_observations[step, envs])
+            cuts.append(TimeLimitCut(buffer.pos + step, envs, last, tables.cut_values[step, envs], buffer.gamma))
         buffer.add_steps(
-            tables.observations[:-1],
-            tables.episode_starts[:-1],
-            tables.masks if len(tables.masks) else None,
-            self.passes.amounts if isinstance(self.env.action_space, spaces.Box) else self.passes.choices,
-            tables.rewards,
-            tables.values,
-            tables.log_probs,
+            tables.observations[:steps],
+            tables.episode_starts[:steps],
+            tables.masks[:samples] if len(tables.masks) else None,
+            (self.passes.amounts if isinstance(self.env.action_space, spaces.Box) else self.passes.choices)[:samples],
+            tables.rewards[:steps],
+            tables.values[:steps],
+            tables.log_probs[:steps],
             cuts,
         )
-        return as_observations(tables.observations[-1]), tables.episode_starts[-1] != 0
+
+    def _last_steps(self) -> int:
+        return (self.steps_taken - 1) % len(self.tables.rewards) + 1
 
 
 def _decoding(space: Any, rescales: bool) -> np.ndarray:

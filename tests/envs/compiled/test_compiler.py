@@ -164,3 +164,12 @@ return 0.0, False
         with pytest.raises(IndexError):
             envs.step(np.array([case, 0]))
             pytest.fail(f"case {case}")
+
+
+def test_a_global_array_that_is_edited_in_place_counts_at_once_whatever_its_size(tmp_path):
+    kind = env_from(text_of("return TABLE[0] + LARGE[0], False") + "LARGE = np.zeros(125_001)", tmp_path)
+    envs, names = compiled(kind, 1), kind.step_state.__globals__
+    envs.reset()
+    for name, reward in [("LARGE", 11), ("TABLE", 21)]:
+        names[name][0] += 10
+        assert envs.step(np.zeros(2))[1] == [reward]

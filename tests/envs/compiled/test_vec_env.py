@@ -246,3 +246,10 @@ assert sum(assert_same_steps(compiled(Shop), compiled(Shop), 30)) and "step_stat
 assert_same_steps(compiled(Shop), plain(Shop), 30)
 """
     subprocess.run([sys.executable, "-c", script], env=os.environ | {"NUMBA_DISABLE_JIT": "1"}, check=True)
+
+
+def test_a_later_time_limit_around_the_same_object_replaces_the_earlier():
+    env = Dials()
+    for limit, length in [(3, 3), (5, 5), (50, 7)]:
+        model = A2CVariant("MlpPolicy", gym.wrappers.TimeLimit(env, limit)).learn(10)
+        assert {episode["l"] for episode in model.ep_info_buffer} == {length}

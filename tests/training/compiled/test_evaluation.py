@@ -1,7 +1,8 @@
-"""Greedy episodes in compiled code are those that ``predict`` plays."""
+"""Episodes in compiled code are those that ``predict`` plays."""
 
 import numpy as np
 import pytest
+import torch as th
 
 from sb3_a2c_variants import A2CVariant
 from sb3_a2c_variants.common.errors import Divergence
@@ -12,8 +13,9 @@ from tests.envs.compiled.simulators import Dials, Shop, compiled, plain
 AUTO = {"normalize_observations": True, "normalize_values": True, "rescale_actions": True}
 
 
-def returns(model, env):
-    return episodes.play(episodes.Actor(model, None, deterministic=True), env, {}, episodes=7, seed=5)
+def returns(model, env, deterministic=True):
+    th.manual_seed(0)
+    return episodes.play(episodes.Actor(model, None, deterministic), env, {}, episodes=7, seed=5)
 
 
 @pytest.mark.parametrize(
@@ -21,9 +23,10 @@ def returns(model, env):
 )
 def test_the_returns_are_those_of_the_step_by_step_loop(env, settings, monkeypatch):
     model = A2CVariant("MlpPolicy", compiled(env), seed=0, **settings).learn(300)
-    expected = returns(model, plain(env))
+    expected = [returns(model, plain(env), deterministic) for deterministic in (True, False)]
     monkeypatch.setattr(episodes, "_one_each", None)
-    np.testing.assert_allclose(returns(model, compiled(env)), expected, rtol=1e-4, atol=1e-5)
+    found = [returns(model, compiled(env), deterministic) for deterministic in (True, False)]
+    np.testing.assert_allclose(found, expected, rtol=1e-4, atol=1e-5)
 
 
 def test_faults_are_reported_as_by_that_loop(monkeypatch):

@@ -109,7 +109,10 @@ NORMALIZED = {"normalize_observations": True, "normalize_values": True}
         (Shop, NORMALIZED, ROLLOUTS),
         (Dials, NORMALIZED, ROLLOUTS),
         ("Pendulum-v1", NORMALIZED | {"natural_gradient": True, "rescale_actions": True, "n_steps": 40}, ROLLOUTS),
-        (Shop, {"full_episodes": True}, STEPS),
+        (Shop, {"full_episodes": True, "use_masking": True, "stop_gradient": False}, ROLLOUTS),
+        (Shop, {"full_episodes": True, "n_envs": 1, "baseline": False}, ROLLOUTS),
+        ("Pendulum-v1", {"full_episodes": True}, ROLLOUTS),
+        ("CartPole-v1", {"full_episodes": True, "n_envs": 40}, ROLLOUTS),
         ("Pendulum-v1", {"use_sde": True}, STEPS),
         (Shop, {"engine": "torch"}, STEPS),
         (Shop, {"make": lambda *args: VecNormalize(compiled(*args))}, STEPS),
@@ -117,7 +120,7 @@ NORMALIZED = {"normalize_observations": True, "normalize_values": True}
 )
 def test_each_variant_trains_as_it_does_step_by_step(env, settings, path, path_of):
     ours, theirs = model_on(env, **settings), model_on(env, **settings)
-    steps = 640 if env == "Pendulum-v1" else 400
+    steps = {"Pendulum-v1": 640, "CartPole-v1": 5000}.get(env, 400)
     assert path_of(ours, steps, log_interval=7) == path
     assert path_of(theirs, steps, each_step, log_interval=7) == STEPS
     assert_same_run(ours, theirs, 5e-4 if "natural_gradient" in settings else 2e-5)
