@@ -7,6 +7,7 @@ Both hide types. So a training loop is compiled once, whatever the environment t
 import ctypes
 import struct
 from collections.abc import Iterator
+from functools import cache
 from itertools import count
 from typing import Any
 
@@ -36,9 +37,13 @@ def type_of(value: Any, writable: bool = False) -> Any:
         members = [type_of(each) for each in value]
         return None if None in members else types.BaseTuple.from_types(members, type(value))
     if type(value) in (np.ndarray, np.memmap) and value.dtype.isnative and value.dtype.char in "?bhilqBHILQfd":
-        layout: Any = "C" if value.flags.c_contiguous else "A"
-        return types.Array(numba.from_dtype(value.dtype), value.ndim, layout, not writable, aligned=value.flags.aligned)
+        return _array_type(value.dtype, value.ndim, value.flags.c_contiguous, writable, value.flags.aligned)
     return None
+
+
+@cache
+def _array_type(dtype: np.dtype, ndim: int, is_contiguous: bool, writable: bool, aligned: bool) -> Any:
+    return types.Array(numba.from_dtype(dtype), ndim, "C" if is_contiguous else "A", not writable, aligned=aligned)
 
 
 def is_frozen(array: np.ndarray) -> bool:

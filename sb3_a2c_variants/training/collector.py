@@ -158,7 +158,7 @@ class Collector:
         position, self.observations = (self.observations, self.episode_starts), None
         first_step, n_envs, batch = self._run.num_timesteps, self.env.num_envs, compiled.env.batch
         lengths = buffer.episode_lengths
-        going_on = None if lengths is None else lengths == 0
+        going_on: Any = None if lengths is None else lengths == 0
 
         def locate(index: int) -> str:
             return f"environment {self.first_env + index} at step {first_step + (compiled.steps_taken + 1) * n_envs}"
@@ -320,7 +320,7 @@ class Collector:
             limit = min(MAX_EPISODE_STEPS, samples // self.env.num_envs)
             if buffer.pos >= limit:
                 raise RuntimeError(
-                    f"With full_episodes=True, the episode of {self._locate_next(lengths.argmin())} has not ended "
+                    f"With full_episodes=True, the episode of {self._locate_next(int(lengths.argmin()))} has not ended "
                     f"after {buffer.pos} steps, the limit for these environments. Give it a time limit "
                     "(max_episode_steps), use fewer environments, or set full_episodes=False."
                 )

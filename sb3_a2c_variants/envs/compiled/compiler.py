@@ -12,11 +12,17 @@ from numba.extending import overload_attribute, overload_method
 
 from sb3_a2c_variants.common.kernels import kernel
 from sb3_a2c_variants.compat.numba_objects import address_for, new_object_type
+from sb3_a2c_variants.compat.numba_powers import CheckingPowers
 from sb3_a2c_variants.envs.compiled import stepping
 from sb3_a2c_variants.envs.compiled.source import CompileError, Source, closure_of, is_library, own_function
 
 # The user's code means what it means in Python: exact arithmetic, and errors for a bad index or a division by zero.
-AS_IN_PYTHON: dict[str, Any] = {"boundscheck": True, "fastmath": False, "error_model": "python"}
+AS_IN_PYTHON: dict[str, Any] = {
+    "boundscheck": True,
+    "fastmath": False,
+    "error_model": "python",
+    "pipeline_class": CheckingPowers,
+}
 
 # By digest: the address, and the objects that must live as long as it is used.
 _compiled: dict[str, tuple[int, Any]] = {}

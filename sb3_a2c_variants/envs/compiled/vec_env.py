@@ -51,9 +51,10 @@ class CompiledVecEnv(DummyVecEnv):
         self._batch = None
 
     def reset(self) -> VecEnvObs:
-        if self._batch is not None and not self._batch.has_same_code():
+        observations, batch = super().reset(), self._batch
+        if batch is not None and not (batch.is_current() and batch.has_same_code()):
             self.refresh()
-        return super().reset()
+        return observations
 
     def step_wait(self) -> VecEnvStepReturn:
         return self.step_located(self.actions, "environment {}".format)

@@ -1,6 +1,5 @@
 """Episodes for a score, in compiled code: a rollout of whole episodes from which nothing is learnt."""
 
-from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -27,7 +26,7 @@ def episode_returns(
     """
     The return of one episode in each of the first ``count`` copies, with the actions that ``predict`` would take.
 
-    ``None`` if they must be played step by step. So they must after any fault, which that path then reports.
+    ``None`` if they must be played step by step. So they must if there is no action, or no end: that path says why.
     """
     if type(env) is not CompiledVecEnv or Stepper(env, str).compiled_env is None:
         return None
@@ -39,11 +38,14 @@ def episode_returns(
     rollout = CompiledRollout(env, engine, None, masking, window=count)
     noise: Noise = _NoNoise() if deterministic else TorchNoise()
     start, steps, returns, lengths = noise.mark(), 0, [0.0] * count, np.arange(env.num_envs) // count
-    with suppress(Exception):
-        while steps < longest and not lengths.all() and rollout.run(env.batch.copies, position, noise, 0.0, lengths):
+    batch = env.batch
+    try:
+        while steps < longest and not lengths.all() and rollout.run(batch.copies, position, noise, 0.0, lengths):
             for total, _, index in rollout.episodes():
                 returns[int(index)] = total
             steps, position = steps + rollout.steps_taken, rollout.position()
+    except Exception as error:
+        raise batch.explained(error) from None
     if lengths.all() and steps <= longest:
         return returns
     noise.rewind(start)

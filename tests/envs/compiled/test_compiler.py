@@ -147,7 +147,7 @@ def test_code_that_cannot_compile_gets_a_short_error_with_its_line(body, line, c
     assert len(str(caught.value)) < 600
 
 
-def test_no_kind_of_index_reaches_past_an_array(tmp_path):
+def test_no_index_reaches_past_an_array_and_no_power_is_rounded_to_zero(tmp_path):
     body = """
 far = np.array([0, 40])
 if action[0, 0] == 0: return state[far].sum(), False
@@ -156,7 +156,7 @@ if action[0, 0] == 2: return outer(TABLE[far[1]]), False
 if action[0, 0] == 3: state[-far[1]] = 1.0
 if action[0, 0] == 4: return state.reshape(2, 2)[far[1]][0], False
 if action[0, 0] == 5: return state.take(far).sum(), False
-return 0.0, False
+return outer(2 ** int(action[0, 1])), False
 """
     envs = compiled(env_from(text_of(body), tmp_path), 1)
     envs.reset()
@@ -164,6 +164,8 @@ return 0.0, False
         with pytest.raises(IndexError):
             envs.step(np.array([case, 0]))
             pytest.fail(f"case {case}")
+    with pytest.raises(ValueError, match="negative power"):
+        envs.step(np.array([9, -1]))
 
 
 def test_a_global_array_that_is_edited_in_place_counts_at_once_whatever_its_size(tmp_path):

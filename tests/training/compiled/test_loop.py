@@ -342,3 +342,15 @@ def test_an_a3c_worker_plays_whole_rollouts_to_the_same_weights(path_of):
         assert path_of(ours, 300) != STEPS and path_of(theirs, 300) == STEPS
         np.testing.assert_allclose(weights(ours), weights(theirs), atol=2e-5)
         assert [each["l"] for each in ours.ep_info_buffer] == [each["l"] for each in theirs.ep_info_buffer] != []
+
+
+@pytest.mark.parametrize("settings", [{}, {"stop_gradient": False}])
+def test_a_tensor_that_an_occasional_callback_replaces_in_its_step_is_the_one_that_acts(settings):
+    class Steer(Every):
+        steps_until_needed = Every.steps_until_needed
+
+        def _on_step(self):
+            self.model.policy.action_net.bias.data = th.tensor([0.0, 0, 50, 0])
+            return True
+
+    assert (model_on(**settings).learn(15, Steer(15)).rollout_buffer.actions == 2).all()
