@@ -47,7 +47,7 @@ class Engine(ABC):
 
     def __init__(self, policy: ActorCriticPolicy) -> None:
         self.policy = policy
-        self.optimizer = self._optimizer_for(policy)
+        self.optimizer: Optimizer = TorchOptimizer(policy) if why_not_fused(policy) else FusedOptimizer(policy)
         self.to_env = policy.unscale_action if policy.squash_output else action_decoder(policy.action_space)
         self.decodes = isinstance(policy.action_space, spaces.Box) or np.any(getattr(policy.action_space, "start", 0))
         """Whether ``to_env`` changes actions, and does not merely copy them."""
@@ -62,9 +62,6 @@ class Engine(ABC):
         self._action_dist = distribution
         self._first_parameter = self.optimizer.parameters[0]
         self._marks = self._first_parameter.data_ptr(), hooks_ever_made()
-
-    def _optimizer_for(self, policy: ActorCriticPolicy) -> Optimizer:
-        return TorchOptimizer(policy) if why_not_fused(policy) else FusedOptimizer(policy)
 
     def seems_current(self) -> bool:
         """The part of :meth:`is_current` that is cheap enough for every step."""

@@ -44,13 +44,6 @@ HONOURED = {"params", "param_names", "lr", "initial_lr", "alpha", "betas", "eps"
 
 def why_not_fused(policy: BasePolicy) -> str | None:
     """What :class:`FusedOptimizer` could not honour, if anything."""
-    if not all(each.is_cpu and each.dtype == th.float32 and each.is_contiguous() for each in policy.parameters()):
-        return "its parameters are not all contiguous float32 tensors on the CPU"
-    return why_not_a_rule(policy)
-
-
-def why_not_a_rule(policy: BasePolicy) -> str | None:
-    """What the policy's optimizer does besides following one of ``RULES``, if anything."""
     optimizer, parameters = policy.optimizer, list(policy.parameters())
     if type(optimizer) not in RULES:
         return f"its optimizer is {type(optimizer).__name__}, not RMSprop, RMSpropTFLike or Adam"
@@ -63,6 +56,8 @@ def why_not_a_rule(policy: BasePolicy) -> str | None:
         return "its optimizer does not hold all of its parameters in one group"
     if options := [name for name, value in group.items() if name not in HONOURED and value]:
         return f"its optimizer uses {', '.join(options)}"
+    if not all(each.is_cpu and each.dtype == th.float32 and each.is_contiguous() for each in parameters):
+        return "its parameters are not all contiguous float32 tensors on the CPU"
     return None
 
 

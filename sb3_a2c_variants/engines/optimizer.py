@@ -100,7 +100,7 @@ class TorchOptimizer(Optimizer):
                 group["params"] = parameters
 
     def state_dict(self, with_gradients: bool = False) -> dict[str, Any]:
-        state: dict[str, Any] = {"weights": self.parameters, "own": self._own_state()}
+        state: dict[str, Any] = {"weights": self.parameters, "stock": self.stock.state_dict()}
         if with_gradients:
             state["gradients"] = [None if each.grad is None else each.grad.to_dense() for each in self.parameters]
         return _convert(state, th.Tensor, _as_array)
@@ -110,15 +110,9 @@ class TorchOptimizer(Optimizer):
         state = _convert(state, np.ndarray | DeviceArray, _as_tensor)
         for parameter, weight in zip(self.parameters, state["weights"], strict=True):
             parameter.copy_(weight)
-        self._load_own_state(state["own"])
+        self.stock.load_state_dict(_convert(state["stock"], th.Tensor, th.clone))
         for parameter, gradient in zip(self.parameters, state["gradients"] if with_gradients else (), strict=False):
             parameter.grad = None if gradient is None else gradient.to(parameter, copy=True)
-
-    def _own_state(self) -> dict[str, Any]:
-        return self.stock.state_dict()
-
-    def _load_own_state(self, state: dict[str, Any]) -> None:
-        self.stock.load_state_dict(_convert(state, th.Tensor, th.clone))
 
 
 class DeviceArray:

@@ -13,11 +13,10 @@ from sb3_a2c_variants.a3c import supervisor
 from sb3_a2c_variants.a3c.history import OnDevice, serialized
 from sb3_a2c_variants.a3c.patches import LostEdit
 from sb3_a2c_variants.common.spaces import map_parts
+from sb3_a2c_variants.engines import base, selector
 from sb3_a2c_variants.engines import optimizer as optimizers
-from sb3_a2c_variants.engines import selector
 from sb3_a2c_variants.engines.torch.gpu import engine as gpu
 from sb3_a2c_variants.engines.torch.gpu import transfers
-from sb3_a2c_variants.engines.torch.gpu.optimizer import FlatOptimizer
 from tests.a3c.test_updates import SAME_UPDATES
 from tests.engines import test_selector as changes
 from tests.long_runs import NORMALIZERS, At, learned
@@ -66,11 +65,10 @@ def test_the_normalizers(on):
 
 
 @pytest.mark.parametrize("optimizer", [th.optim.RMSprop, RMSpropTFLike, th.optim.Adam])
-def test_each_flat_optimizer(on, optimizer):
+def test_each_optimizer(on, optimizer):
     policy_kwargs = {"optimizer_class": optimizer, "optimizer_kwargs": {"weight_decay": 0.01}}
     settings = {"policy_kwargs": policy_kwargs, "learning_rate": 0.003, "critic_learning_rate": 0.01}
-    model = assert_trains_as_the_reference(diaries(), **settings, **on)
-    assert isinstance(model.engines.current().optimizer, FlatOptimizer)
+    assert_trains_as_the_reference(diaries(), **settings, **on)
 
 
 def test_adam_counts_the_steps_of_a_thawed_weight_apart(on):
@@ -149,6 +147,7 @@ def test_a_step_is_sent_once_and_one_array_comes_back(on, monkeypatch, observati
 def on_device(on, monkeypatch):
     """On the CPU too, A3C's state is treated as if it lay on a GPU."""
     if on["device"] == "cpu":
+        monkeypatch.setattr(base, "why_not_fused", lambda policy: "it stands in for a GPU")
         monkeypatch.setattr(optimizers, "_as_array", optimizers.DeviceArray)
         monkeypatch.setattr(supervisor, "History", OnDevice)
     return on

@@ -13,9 +13,7 @@ from sb3_a2c_variants.buffer import Batch, Memory
 from sb3_a2c_variants.common.spaces import Observations, policy_input
 from sb3_a2c_variants.engines.base import NetworkOutputs
 from sb3_a2c_variants.engines.distributions import Distribution, Head
-from sb3_a2c_variants.engines.optimizer import Optimizer, TorchOptimizer
 from sb3_a2c_variants.engines.torch.engine import TorchEngine
-from sb3_a2c_variants.engines.torch.gpu.optimizer import FlatOptimizer, can_be_flat
 from sb3_a2c_variants.engines.torch.gpu.transfers import Mirror, fetch, packed, send
 from sb3_a2c_variants.engines.torch.recurrent import RecurrentEngine
 
@@ -24,9 +22,6 @@ class GpuEngine(TorchEngine):
     def __init__(self, policy: ActorCriticPolicy, distribution: Distribution) -> None:
         super().__init__(policy, distribution)
         self._mirrors: dict[str | None, Mirror] = defaultdict(partial(Mirror, self._device))
-
-    def _optimizer_for(self, policy: ActorCriticPolicy) -> Optimizer:
-        return FlatOptimizer(policy) if can_be_flat(policy) else TorchOptimizer(policy)
 
     def _tensor(self, array: np.ndarray) -> th.Tensor:
         return send(array, self._device)
