@@ -109,7 +109,8 @@ def threads(options):
             for count in (1, 2):
                 model = Workload("CartPole-v1", 64 * count).model(A3C, CompiledVecEnv, n_steps=n_steps, n_workers=count)
                 runners[str(count)] = harness.learner(models.enter_context(model))
-            rates = harness.best_rates(runners, options.seconds, options.rounds, first=64 * n_steps)
+            # Long rounds, because each learn() first copies the policy for every worker.
+            rates = harness.best_rates(runners, 8 * options.seconds, options.rounds, first=64 * n_steps)
         harness.print_row(64 * n_steps, rates["1"], rates["2"], f"{rates['2'] / rates['1']:.2f}x")
 
 

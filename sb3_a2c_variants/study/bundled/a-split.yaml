@@ -6,7 +6,9 @@ description: >-
 envs:
   A-split: {env: ./a2c_tasks.py:ASplit}
 steps: 20_000
-seeds: 10
+seeds: 30
+keep_models: false
+eval: {every: 2_000}
 base:
   n_envs: 8
   gamma: 1

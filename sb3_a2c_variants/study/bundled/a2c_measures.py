@@ -1,6 +1,7 @@
 """What the bundled studies measure at each evaluation. They suit discrete actions without ``normalize``."""
 
 import itertools
+import math
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -33,7 +34,10 @@ def gradient_variance(model: Any, env: VecEnv) -> dict[str, float]:
         own.append(_gradient(model, log_probs @ (episode.advantages if model.baseline else episode.returns)))
         reinforce.append(_gradient(model, log_probs @ episode.returns))
     variance, reference = (float(torch.stack(gradients).var(dim=0).sum()) for gradients in (own, reinforce))
-    return {"gradient_variance": variance, "variance_relative_to_REINFORCE": variance / reference}
+    return {
+        "gradient_variance": variance,
+        "variance_relative_to_REINFORCE": variance / reference if reference else math.nan,
+    }
 
 
 def batch_correlation(model: Any, env: VecEnv) -> dict[str, float]:
@@ -47,6 +51,7 @@ def batch_correlation(model: Any, env: VecEnv) -> dict[str, float]:
     for episodes in _play(model, env, steps):
         observations, actions, advantages, _ = (torch.cat(column) for column in zip(*episodes, strict=True))
         with torch.no_grad():
+            observations = policy.extract_features(observations)  # One-hot, if they are discrete.
             actor_features, critic_features = policy.mlp_extractor(observations)
             chosen = torch.nn.functional.one_hot(actions, int(model.action_space.n))
             d_logits = (chosen - policy.action_net(actor_features).softmax(-1)) * advantages[:, None]
@@ -85,7 +90,7 @@ def _play(model: Any, env: VecEnv, steps: int) -> list[list[Episode]]:
 
 def _episode(model: Any, info: dict[str, Any], *columns: np.ndarray) -> Episode:
     observations, actions, rewards = columns
-    *values, last_value = _values(model, np.vstack([observations, info["terminal_observation"]]))
+    *values, last_value = _values(model, np.concatenate([observations, [info["terminal_observation"]]]))
     ending = {"terminated": not info["TimeLimit.truncated"], "gamma": model.gamma}
     own = estimate(
         rewards, values, last_value, gae_lambda=model.gae_lambda, bootstrap_steps=model.bootstrap_steps, **ending

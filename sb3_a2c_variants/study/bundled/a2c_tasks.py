@@ -1,33 +1,24 @@
 """Small tasks whose right answer is known."""
 
-from typing import Any
-
-import gymnasium as gym
 import numpy as np
 from gymnasium import spaces
+from numpy.random import Generator
+
+from sb3_a2c_variants.envs import CompiledEnv
 
 
-class _Tabular(gym.Env):
+class _Tabular(CompiledEnv):
     """States are observed one-hot, and every episode starts in state 0."""
+
+    state_size = 1
 
     def __init__(self, n_states: int) -> None:
         self.observation_space = spaces.Box(0, 1, (n_states,), np.float32)
         self.action_space = spaces.Discrete(2)
-        self.observations = np.eye(n_states, dtype=np.float32)
-        self.state = 0
+        self.observations = np.eye(n_states)
 
-    def move(self, action: int) -> float | None:
-        """Change ``state``, or return the reward that ends the episode."""
-        raise NotImplementedError
-
-    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[np.ndarray, dict[str, Any]]:
-        super().reset(seed=seed)
-        self.state = 0
-        return self.observations[0].copy(), {}
-
-    def step(self, action: Any) -> tuple[np.ndarray, float, bool, bool, dict[str, Any]]:
-        reward = self.move(action)
-        return self.observations[self.state].copy(), reward or 0.0, reward is not None, False, {}
+    def observe(self, state: np.ndarray) -> np.ndarray:
+        return self.observations[int(state[0])]
 
 
 class ASplit(_Tabular):
@@ -36,11 +27,11 @@ class ASplit(_Tabular):
     def __init__(self) -> None:
         super().__init__(3)
 
-    def move(self, action: int) -> float | None:
-        if self.state > 0:
-            return float(self.state == 1)
-        self.state = 1 + int(self.np_random.random() < 0.5)
-        return None
+    def step_state(self, state: np.ndarray, action: int, rng: Generator) -> tuple[float, bool]:
+        if state[0] > 0:
+            return 1.0 if state[0] == 1 else 0.0, True
+        state[0] = 2 if rng.random() < 0.5 else 1
+        return 0.0, False
 
 
 class Decoy(_Tabular):
@@ -48,12 +39,12 @@ class Decoy(_Tabular):
 
     def __init__(self, rooms: int = 6, decoy: float = 0.2) -> None:
         super().__init__(rooms)
-        self.decoy = decoy
+        self.decoy = float(decoy)
 
-    def move(self, action: int) -> float | None:
+    def step_state(self, state: np.ndarray, action: int, rng: Generator) -> tuple[float, bool]:
         if action == 0:
-            return self.decoy if self.state == 0 else 0.0
-        if self.state == len(self.observations) - 1:
-            return 1.0
-        self.state += 1
-        return None
+            return self.decoy if state[0] == 0 else 0.0, True
+        if state[0] == len(self.observations) - 1:
+            return 1.0, True
+        state[0] += 1
+        return 0.0, False

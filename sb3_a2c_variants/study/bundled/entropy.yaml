@@ -5,7 +5,7 @@ envs:
 steps: 50_000
 seeds: 20
 eval: {episodes: 32, deterministic: false}
-base: {n_envs: 8}
+base: {n_envs: 8, vectorize: dummy}
 variants:
   none: {}
   constant 0.01: {ent_coef: 0.01}
