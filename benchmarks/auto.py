@@ -100,6 +100,7 @@ def compare(curves, speeds, env):
         "PPO": f"{theirs.mean():,.{digits}f} ± {margin(theirs):,.{digits}f}",
         "auto": f"{ours.mean():,.{digits}f} ± {margin(ours):,.{digits}f}",
         "verdict": "better" if low > 0 else "worse" if high < 0 else "cannot tell",
+        "speed": f"{speeds[env, 'auto'] / speeds[env, 'PPO']:.1f}x",
         "steps": steps / STEPS,
         "time": (steps / speeds[env, "auto"]) / (STEPS / speeds[env, "PPO"]),
         "fell back": int((gains.iloc[-1] < gains.max() / 2).sum()),
@@ -107,10 +108,10 @@ def compare(curves, speeds, env):
 
 
 def print_table(table):
-    harness.print_header("Environment", "PPO", "`auto`", "`auto` is", "Share of PPO's steps", "of its time")
+    harness.print_header("Environment", "PPO", "`auto`", "`auto` is", "Its speed", "Steps to match", "Time to match")
     for row in table.itertuples(index=False):
         shares = [f"{share:.0%}" if share < np.inf else "never" for share in (row.steps, row.time)]
-        harness.print_row(*row[:4], *shares)
+        harness.print_row(*row[:5], *shares)
     print(f"\n{table['verdict'].value_counts().to_dict()}; {table['fell back'].sum()} runs fell back")
     print(f"Medians: {table['steps'].median():.0%} of the steps, {table['time'].median():.1%} of the time")
 

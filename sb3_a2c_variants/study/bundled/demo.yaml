@@ -1,7 +1,7 @@
 name: A2C variants on CartPole
 description: Stock A2C beside the same algorithm on our engine, three of our switches, and A3C.
 envs: [CartPole-v1]
-steps: 50_000
+steps: 100_000
 seeds: 10
 eval: {episodes: 5, every: 10_000, deterministic: false}
 base: {n_envs: 8, vectorize: compiled}
