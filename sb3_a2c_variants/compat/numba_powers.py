@@ -21,8 +21,10 @@ def _check_power(base: Any, exponent: Any) -> None:
 
 @overload(_check_power, strict=False)
 def _check_power_for(base: Any, exponent: Any) -> Any:
+    holds: Any = np.any if isinstance(exponent, types.Array) else bool
+
     def check(base: Any, exponent: Any) -> None:
-        if np.any(exponent < 0):
+        if holds(exponent < 0):
             raise ValueError("Compiled code cannot raise an integer to a negative power. Use a float: 2.0 ** -k.")
 
     is_whole = all(isinstance(getattr(each, "dtype", each), types.Integer | types.Boolean) for each in (base, exponent))

@@ -71,6 +71,8 @@ class Archive:
         try:
             with zipfile.ZipFile(self.content) as archive:  # It compares each member with its checksum.
                 self.members = {name: archive.read(name) for name in archive.namelist()}
+                if any(len(self.members[each.filename]) != each.file_size for each in archive.infolist()):
+                    raise zipfile.BadZipFile("a member is not of its stated size")
             self.data: dict[str, Any] = json.loads(self.members["data"])
             self.ours: dict[str, Any] = self.data.pop(OUR_KEY, {})
             is_newer = self.ours.get("format_version", 0) > FORMAT_VERSION

@@ -1,6 +1,7 @@
 """What a user reads, edits, patches or sets has its effect in stock A2C, or raises an error that names it."""
 
 import gc
+import os
 import sys
 import threading
 from copy import deepcopy
@@ -220,6 +221,7 @@ def test_a_vecenv_of_another_library_trains(make_env, n_workers):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads Linux's list of mapped files")
+@pytest.mark.skipif(not hasattr(os, "memfd_create"), reason="the memory is then in a temporary file")
 def test_processes_share_memory_outside_dev_shm_and_let_go_of_it():
     def mapped():
         return {line.split(maxsplit=5)[-1] for line in Path("/proc/self/maps").read_text().splitlines()}

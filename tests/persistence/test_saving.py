@@ -233,6 +233,10 @@ def test_a_damaged_file_says_so_or_is_unharmed(path):
             refused += 1
             assert "is damaged" in str(error)
     assert refused > 40
+    too_long = bytearray(whole)
+    too_long[whole.rindex(b"policy.pth") - 20] ^= 1  # The third byte of its size, in the zip file's directory.
+    with pytest.raises(ValueError, match="is damaged"):
+        A2CVariant.load(io.BytesIO(too_long))
 
 
 def test_a_newer_format_is_refused_by_name_before_anything_is_unpickled(path, monkeypatch):

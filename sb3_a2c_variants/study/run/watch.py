@@ -58,6 +58,7 @@ class Watch:
         self._named: Inputs = {}
         self._read_in_two_versions: set[str] = set()
         self._ignored: list[Path] = []
+        self._temporary: set[Path] = set()
         self._began: int | None = None
         self._is_hooked = self._is_busy = False
         #: Goes up whenever :meth:`inputs` may have something new.
@@ -132,6 +133,8 @@ class Watch:
             self._is_busy = False
 
     def _on_event(self, event: str, arguments: tuple[Any, ...]) -> None:
+        if event == "tempfile.mkdtemp":
+            self._temporary.add(Path(os.path.abspath(os.fsdecode(arguments[0]))))
         if self._began is None or event not in _EVENTS or self._is_busy:
             return
         before = len(self._read) + len(self._written)
@@ -147,7 +150,10 @@ class Watch:
         assert self._began is not None
         if path.endswith(".pyc"):
             path = source_from_cache(path)
-        parts = Path(os.path.abspath(path)).parts
+        absolute = Path(os.path.abspath(path))
+        if not self._temporary.isdisjoint((absolute, *absolute.parents)):
+            return
+        parts = absolute.parts
         if "__pycache__" in parts or any(part.endswith((".dist-info", ".egg-info", ".nbi", ".nbc")) for part in parts):
             return
         for place, part in enumerate(parts):

@@ -9,7 +9,7 @@ from sb3_a2c_variants.study.run import provenance, runner, training
 from tests.study.conftest import run_here, tiny_study
 
 SIMULATOR = """
-import functools, glob, importlib, os, runpy, subprocess
+import functools, glob, importlib, os, runpy, subprocess, tempfile
 from pathlib import Path
 import numpy as np
 from my_env import Constant
@@ -87,6 +87,14 @@ def test_what_a_run_writes_itself_is_no_input(home):
     base = {"env_kwargs": {"path": str(home / "logs")}, "tensorboard_log": str(home / "boards")}
     study = reading(home, f"float({log}) + float({simulate} if self.t == 1 else 0)", base)
     assert set(run_here(study, home).runs["status"]) == {"done"}
+    first = records(home)
+    run_here(study, home)
+    assert records(home) == first
+
+
+def test_a_temporary_folder_is_no_input(home):
+    study = reading(home, "tempfile.TemporaryDirectory().cleanup() or 1")
+    assert list(run_here(study, home).runs["final"]) == [5, 5]
     first = records(home)
     run_here(study, home)
     assert records(home) == first

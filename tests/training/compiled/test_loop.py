@@ -306,8 +306,10 @@ def test_a_fault_is_reported_as_it_is_step_by_step(spoil, error):
 
 def test_ctrl_c_stops_between_updates_and_a_checkpoint_goes_on_exactly(tmp_path):
     model, interrupt = model_on(), Every(450, lambda model: os.kill(os.getpid(), signal.SIGINT))
+    earlier = signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job ignores the signal.
     with pytest.raises(KeyboardInterrupt):
         model.learn(900, [AutoCheckpoint(tmp_path), interrupt])
+    signal.signal(signal.SIGINT, earlier)
     resumed = A2CVariant.load_checkpoint(latest_checkpoint(tmp_path), compiled(Shop))
     assert resumed.num_timesteps == 450
     assert (weights(resumed.learn(450, reset_num_timesteps=False)) == weights(model_on().learn(900))).all()
