@@ -133,7 +133,7 @@ class Watch:
             self._is_busy = False
 
     def _on_event(self, event: str, arguments: tuple[Any, ...]) -> None:
-        if event == "tempfile.mkdtemp":
+        if event == "tempfile.mkdtemp" and self._began is not None:  # An earlier folder may hold the user's data.
             self._temporary.add(Path(os.path.abspath(os.fsdecode(arguments[0]))))
         if self._began is None or event not in _EVENTS or self._is_busy:
             return

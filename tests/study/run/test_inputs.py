@@ -1,6 +1,8 @@
 """A run is reused only while all that it read is unchanged."""
 
 import json
+import tempfile
+from pathlib import Path
 
 import pytest
 
@@ -98,6 +100,15 @@ def test_a_temporary_folder_is_no_input(home):
     first = records(home)
     run_here(study, home)
     assert records(home) == first
+
+
+def test_data_in_a_temporary_folder_from_before_the_run_is_an_input(home):
+    run_here(reading(home, "1"), home)  # From here on, this process hears of every new folder.
+    data = Path(tempfile.mkdtemp(dir=home), "pay.txt")
+    study = reading(home, f"open({str(data)!r}).read()")
+    for pay in (1, 2):
+        data.write_text(str(pay))
+        assert list(run_here(study, home).runs["final"]) == [5 * pay] * 2
 
 
 def test_a_study_stops_if_its_data_changes_between_runs(home, monkeypatch):
